@@ -1,0 +1,69 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+NODE_MODULES := clients/node/node_modules/.package-lock.json
+STUBS ?= clients/python
+BUF_VERSION := 1.76.0
+BUF := .tools/buf-$(BUF_VERSION)/node_modules/.bin/buf
+CONDA_TOOLS := .tools/grpcurl .tools/valkey-server
+
+.PHONY: run test lint format stubs bench soak test-tools
+
+# make run ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --http-port 9000"
+run: $(INSTALLED)
+	$(BIN)/vinotap serve $(ARGS)
+
+test: $(INSTALLED) test-tools
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+bench: $(INSTALLED) .tools/peers/.installed
+	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+soak: $(INSTALLED)
+	$(BIN)/python -m tests.benchmarks.soak $(ARGS)
+
+lint: $(INSTALLED) .tools/buf-$(BUF_VERSION)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BUF) lint protos
+	for commit in $$(git rev-list -n 20 HEAD -- protos); do \
+		$(BUF) breaking protos --against ".git#ref=$$commit,subdir=protos" || exit 1; done
+	rm -rf .tools/stubs && mkdir .tools/stubs && $(MAKE) -s stubs STUBS=.tools/stubs
+	diff -r -x __init__.py -x __pycache__ .tools/stubs/vinotap/v1 clients/python/vinotap/v1 \
+		|| { echo "The stubs are stale: run 'make stubs'."; exit 1; }
+
+format: $(INSTALLED)
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+stubs: $(INSTALLED)
+	$(BIN)/python -m grpc_tools.protoc -I protos \
+		--plugin=$(BIN)/protoc-gen-mypy --plugin=$(BIN)/protoc-gen-mypy_grpc \
+		--python_out=$(STUBS) --grpc_python_out=$(STUBS) \
+		--mypy_out=quiet:$(STUBS) --mypy_grpc_out=quiet:$(STUBS) protos/vinotap/v1/*.proto
+
+# Tests skip without the programs that they need, except under CI. Chromium and HAProxy come from the system.
+test-tools: $(if $(shell command -v npm),$(NODE_MODULES)) $(if $(shell command -v micromamba),$(CONDA_TOOLS))
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "vinotap needs Python 3.11 or later: set PYTHON.")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	touch $@
+
+# Compiles llama.cpp, which takes a C++ compiler and some minutes.
+.tools/peers/.installed: tests/benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(@D)/bin/pip install -r $<
+	touch $@
+
+$(NODE_MODULES): clients/node/package-lock.json
+	npm ci --prefix clients/node --no-audit --no-fund
+
+$(CONDA_TOOLS):
+	micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge $(@F)
+
+.tools/buf-$(BUF_VERSION):
+	npm install --prefix $@ --no-audit --no-fund @bufbuild/buf@$(BUF_VERSION)
