@@ -1,0 +1,164 @@
+"""What the sync and the async client share: connections, requests and metadata."""
+
+import copy
+import hashlib
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, TypedDict
+
+import grpc
+
+from vinotap._pool import Attempt, Pool, Replica
+from vinotap.v1.budget_pb2 import Budget
+from vinotap.v1.entropy_pb2 import FutureEntropy
+from vinotap.v1.generation_pb2 import GenerateRequest, OutputFormat, ReasoningEffort, TokenizeRequest, ToolChoice
+from vinotap.v1.message_pb2 import Message, Tool
+
+DEFAULT_TARGET = "localhost:50051"
+
+_OPENING_BYTES = 256
+HEALTHY = b"\x08\x01"  # a HealthCheckResponse of SERVING, which spares the client a dependency
+
+Source = str | Sequence[Message]
+
+_CHANNEL_OPTIONS = {
+    # Log probabilities can outgrow gRPC's 4 MiB.
+    "grpc.max_receive_message_length": -1,
+    # A long prompt is silent, so only pings can tell a busy service from a dead one.
+    "grpc.keepalive_time_ms": 5000,
+    "grpc.keepalive_timeout_ms": 5000,
+    "grpc.http2.max_pings_without_data": 0,
+    # Find a restarted service within a second, not within gRPC's two minutes.
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 1000,
+    "grpc.min_reconnect_backoff_ms": 3000,  # in truth the time that a connection may take
+    "grpc.enable_http_proxy": 0,
+}
+
+
+class ChatOptions(TypedDict, total=False):
+    """The fields that change a chat's prompt."""
+
+    tools: Sequence[Tool]
+    enable_thinking: bool | None
+    chat_template_kwargs: Mapping[str, Any]
+
+
+class Options(ChatOptions, total=False):
+    """The fields of GenerateRequest, as keyword arguments; generation.proto explains each."""
+
+    model: str
+    max_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float]
+    seed: int | None
+    do_sample: bool | None
+    n: int | None
+    stop: Sequence[str]
+    logprobs: bool
+    top_logprobs: int
+    echo: bool
+    ignore_eos: bool
+    prediction: str
+    tool_choice: ToolChoice | Mapping[str, Any]
+    parallel_tool_calls: bool | None
+    output_format: OutputFormat | Mapping[str, Any]
+    reasoning_effort: ReasoningEffort.ValueType | str
+    conversation_id: str
+    turn_id: str
+    future_entropy: FutureEntropy | Mapping[str, Any]
+    budget: Budget | Mapping[str, Any]
+
+
+class Connection:
+    """What both clients are made of."""
+
+    _channels: Any  # grpc or grpc.aio
+
+    def __init__(
+        self,
+        target: str | Sequence[str] = DEFAULT_TARGET,
+        *,
+        api_key: str | None = None,
+        credentials: grpc.ChannelCredentials | None = None,
+        grpc_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        targets = [one.strip() for one in (target.split(",") if isinstance(target, str) else target)]
+        if not (targets and all(targets)):
+            raise ValueError("A target must be HOST:PORT, or several of them.")
+
+        def connect(address: str, name: str | None) -> Any:
+            authority = {"grpc.default_authority": name} if name else {}
+            options = list({**_CHANNEL_OPTIONS, **authority, **(grpc_options or {})}.items())
+            if credentials:
+                return self._channels.secure_channel(address, credentials, options)
+            return self._channels.insecure_channel(address, options)
+
+        self.target = ",".join(targets)
+        self._pool = Pool(targets, connect)
+        self._only: Replica | None = None
+        self._metadata = {"authorization": f"Bearer {api_key}"} if api_key else {}
+
+    def with_metadata(self, metadata: Mapping[str, str]) -> Self:
+        """A client that sends this too, over the same connections."""
+        view = copy.copy(self)
+        view._metadata = {**self._metadata, **metadata}
+        return view
+
+    def _each(self) -> list[Self]:
+        views = [(copy.copy(self), replica) for replica in self._pool.replicas()]
+        for view, replica in views:
+            view._only, view.target = replica, replica.address
+        return [view for view, _ in views]
+
+    def _start(self, attempt: Attempt, method: str, request: Any, key: str | None) -> Any:
+        if attempt.errors and method.startswith("Generate"):
+            request = copy.deepcopy(request)
+            if (budget := getattr(request, "request", request).budget).HasField("deadline_ms"):
+                budget.deadline_ms = max(budget.deadline_ms - 1000 * attempt.spent, 1)
+        metadata = {**self._metadata, **({"x-vinotap-affinity": key} if key else {})}
+        return attempt.replica.methods[method](request, timeout=attempt.timeout, metadata=tuple(metadata.items()))
+
+
+def generate_request(source: Source | GenerateRequest, options: Options) -> GenerateRequest:
+    fields: dict[str, Any] = dict(options)
+    if isinstance(fields.get("stop"), str):  # protobuf would make a stop string of each letter
+        fields["stop"] = [fields["stop"]]
+    if not isinstance(source, GenerateRequest):
+        source = GenerateRequest(**{"prompt" if isinstance(source, str) else "messages": source, **fields})
+    elif fields:
+        raise TypeError("Pass either a GenerateRequest or options, not both.")
+    if source.conversation_id and not source.turn_id:  # so that a retry cannot store the turn twice
+        source = copy.deepcopy(source)
+        source.turn_id = uuid.uuid4().hex
+    return source
+
+
+def tokenize_request(source: Source, options: ChatOptions) -> TokenizeRequest:
+    fields: dict[str, Any] = {"prompt" if isinstance(source, str) else "messages": source, **options}
+    return TokenizeRequest(**fields)
+
+
+def affinity_key(affinity: str | None, request: GenerateRequest) -> str | None:
+    """Equal for requests that can use each other's cache."""
+    if not (key := affinity or request.conversation_id):
+        parts = (part for message in request.messages[:8] for part in message.content[:8])
+        # A picture's end tells it from another, and its start does not.
+        pieces = (
+            part.text[:_OPENING_BYTES].encode()
+            or part.image.data[-_OPENING_BYTES:]
+            or part.image.url[-_OPENING_BYTES:].encode()
+            for part in parts
+        )
+        opening = request.prompt[:_OPENING_BYTES].encode() or b"".join(pieces)
+        return hashlib.sha256(opening[:_OPENING_BYTES]).hexdigest() if len(opening) >= _OPENING_BYTES else None
+    # Metadata must be short, printable ASCII; a proxy needs only equal values for equal keys.
+    if len(key) > 128 or not (key.isascii() and key.isprintable()) or key != key.strip():
+        return hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()
+    return key

@@ -1,0 +1,1 @@
+"""Stubs generated from protos/vinotap/v1 by `make stubs`."""
