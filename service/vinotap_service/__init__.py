@@ -1,0 +1,1 @@
+"""The vinotap service: models, the engine that runs them, and the gRPC API in front."""

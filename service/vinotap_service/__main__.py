@@ -1,0 +1,3 @@
+from vinotap_service.cli.main import main
+
+main()

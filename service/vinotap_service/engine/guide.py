@@ -1,0 +1,109 @@
+"""Holds a reply to a grammar, and a thought to its budget."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from llguidance import LLMatcher
+
+from vinotap_service.engine.logprobs import Floats
+from vinotap_service.errors import Reason, RequestError, gist
+
+
+@dataclass(frozen=True, slots=True)
+class Thought:
+    opening: bytes
+    closing: bytes
+    open_at_start: bool
+    budget: int | None
+    bytes_of: Callable[[int], bytes]
+    forced_closing: list[int]  # the closing tag, with the newlines around it
+    gap: list[int]  # only the newlines after it
+    last_character: list[int]  # of the closing tag
+
+
+@dataclass(frozen=True, slots=True)
+class Guidance:
+    grammar: LLMatcher | None = None  # in its first state; it applies once any thought is closed
+    thought: Thought | None = None
+
+
+class Guide:
+    """The state of one sequence. It outlives preemption."""
+
+    def __init__(self, guidance: Guidance, end_tokens: frozenset[int]) -> None:
+        self._matcher = guidance.grammar and guidance.grammar.deep_copy()
+        self._thought = guidance.thought
+        self._end_tokens = sorted(end_tokens)
+        self._thinking = bool(self._thought and self._thought.open_at_start)
+        self._spent = 0
+        self._recent = b""
+        self._due: deque[int] = deque()  # tokens that must come next, and that the grammar is not told of
+        self._fast_forward: deque[int] = deque()
+        self._enforce_budget()
+
+    def mask(self, logits: Floats) -> Floats:
+        """The logits, with minus infinity for each token that may not come next."""
+        if self._due:
+            allowed = np.arange(len(logits)) == self._due[0]
+        elif self._matcher is None:
+            return logits
+        elif self._thinking:  # ending here would leave no answer for the grammar to hold
+            allowed = np.ones(len(logits), bool)
+            allowed[self._end_tokens] = False
+        else:
+            bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+            allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
+            self._require_sound(self._matcher)
+        return np.where(allowed, logits, np.float32(-np.inf))
+
+    def forced(self) -> int | None:
+        """The next token, if there is no choice, so that it needs no step of its own."""
+        if self._due:
+            return self._due[0]
+        if self._matcher is None or self._thinking:
+            return None
+        if self._matcher.is_stopped():
+            return self._end_tokens[0]
+        if not self._fast_forward:
+            self._fast_forward.extend(self._matcher.compute_ff_tokens())
+        return self._fast_forward.popleft() if self._fast_forward else None
+
+    def accept(self, token: int) -> None:
+        due = bool(self._due) and self._due.popleft() == token
+        if self._matcher is None or self._thinking:
+            if self._thought:
+                self._follow(self._thought, token)
+        elif not due and token not in self._end_tokens:
+            self._matcher.consume_token(token)
+            self._require_sound(self._matcher)
+
+    def _follow(self, thought: Thought, token: int) -> None:
+        self._recent += thought.bytes_of(token)
+        if not self._thinking:
+            # Only the reply's first words can open a thought. Later the tag may be a word of the answer.
+            start = self._recent.lstrip()
+            self._thinking = start.startswith(thought.opening)
+            self._thought = thought if self._thinking or thought.opening.startswith(start) else None
+        elif thought.closing in self._recent:
+            self._thinking, self._thought = False, None
+            if self._matcher and not self._due:
+                self._due.extend(thought.gap)
+        else:
+            self._spent, self._recent = self._spent + 1, self._recent[-len(thought.closing) :]
+            if not self._due and self._recent.endswith(thought.closing[:-1]):
+                # Left free, a token could run past the tag and into the answer, where the grammar would not see it.
+                self._due.extend(thought.last_character)
+        self._enforce_budget()
+
+    def _enforce_budget(self) -> None:
+        thought = self._thought
+        if thought and thought.budget is not None and self._thinking and self._spent >= thought.budget:
+            self._due = self._due or deque(thought.forced_closing)
+
+    @staticmethod
+    def _require_sound(matcher: LLMatcher) -> None:
+        if matcher.is_error():
+            why = gist(ValueError(matcher.get_error()))
+            raise RequestError(Reason.UNSUPPORTED, f"The grammar could not be followed any further: {why}.")

@@ -1,0 +1,111 @@
+"""What the engine is asked to do, and what it reports back."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from numpy.typing import NDArray
+
+from vinotap_service.engine.guide import Guidance
+from vinotap_service.engine.logprobs import Score
+from vinotap_service.engine.lookahead import EntropyRule
+from vinotap_service.engine.sampling import Sampling
+
+Finish = Literal["stop", "length"]
+
+FULL_RANK = 16  # of the untouched model
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Tile:
+    """A part of a picture that is encoded at once, and whose embeddings take the place of `length` tokens."""
+
+    key: bytes  # a hash of all that the encoder is given
+    length: int
+    pixels: NDArray[Any]
+    indivisible: bool = False  # its tokens attend to each other both ways, so they must share a step
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    tokens: list[int]
+    tiles: tuple[tuple[int, Tile], ...] = ()  # each with the position of its first token, in order
+
+    def tiles_in(self, start: int, end: int) -> list[tuple[int, Tile]]:
+        return [(at, tile) for at, tile in self.tiles if at < end and at + tile.length > start]
+
+    def span_split_at(self, position: int) -> range | None:
+        """The indivisible span that a cut before `position` would split, if any."""
+        for at, tile in self.tiles:
+            if tile.indivisible and at < position < at + tile.length:
+                return range(at, at + tile.length)
+        return None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Job:
+    """One prompt and its choices. The prompt plus `max_tokens` must fit the cache."""
+
+    prompt: Prompt
+    sampling: Sampling
+    max_tokens: int
+    choices: int = 1
+    end_tokens: frozenset[int] = frozenset()
+    top_logprobs: int | None = None  # None: tokens are not scored
+    score_prompt: bool = False
+    guidance: Guidance | None = None
+    prediction: list[int] = field(default_factory=list)  # what the caller expects, for speculation
+    priority: int = 0  # higher goes first
+    cache_scope: bytes = b""  # jobs share cached blocks and tiles only within one scope
+    entropy: EntropyRule | None = None
+    rank: int = FULL_RANK
+    request_id: str = ""
+    # Times are those of time.monotonic().
+    queue_by: float = math.inf  # orders the queue, and no more
+    due: float | None = None  # also keeps other work from making the reply late
+    expected_tokens: int = 0  # how long a reply with a `due` is taken to be
+    token_seconds: float | None = None  # a target for each token
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    """The job's first step is about to run."""
+
+    cached_tokens: int
+    at: float  # time.monotonic()
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """A step has been computed for the job, and gave no token."""
+
+
+@dataclass(frozen=True, slots=True)
+class PromptDone:
+    """Comes once, before any token. `scores` are those of the prompt's tokens from the second on, if asked for."""
+
+    scores: list[Score]
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    choice: int
+    id: int
+    score: Score | None
+    at: float  # time.monotonic(), equal for all tokens of a step
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    choice: int
+    reason: Finish
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    """The whole job has been dropped."""
+
+    cause: Exception
+
+
+Update = Started | Progress | PromptDone | Token | Finished | Failed

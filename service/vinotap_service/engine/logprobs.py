@@ -1,0 +1,66 @@
+"""Log probabilities, as the model gives them: before any penalty, filter or temperature."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+
+# JSON has no infinity. OpenAI reports this for a token that cannot occur.
+LOWEST_LOGPROB = -9999.0
+_STRETCHES = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    id: int
+    probability: float
+    entropy: float | None
+    score: float
+
+
+@dataclass(frozen=True, slots=True)
+class Lookahead:
+    """How future-entropy sampling chose a token."""
+
+    alpha: float
+    candidates: list[Candidate]
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    logprob: float
+    top: list[tuple[int, float]]  # token and logprob, best first
+    lookahead: Lookahead | None = None
+
+
+def peak_of(logits: Floats) -> float:
+    peak = float(logits.max())
+    if not np.isfinite(peak):
+        raise FloatingPointError("The model's logits are not finite; try --precision f32.")
+    return peak
+
+
+def top_indices(values: Floats, count: int) -> NDArray[np.intp]:
+    """The indices of the `count` largest values, largest first, without sorting the rest."""
+    count = min(count, len(values))
+    if count == 0:
+        return np.empty(0, np.intp)
+    # The best of `count` stretches are `count` values, so the least of them is a floor that rules most others out.
+    stretches = max(count, min(len(values), _STRETCHES))
+    peaks = values[: len(values) - len(values) % stretches].reshape(stretches, -1).max(axis=1)
+    near = np.flatnonzero(~(values < np.partition(peaks, -count)[-count]))
+    best = near[np.sort(np.argpartition(values[near], -count)[-count:])]
+    return best[np.argsort(-values[best], kind="stable")]
+
+
+def score(logits: Floats, token: int, top_count: int, lookahead: Lookahead | None = None) -> Score:
+    shifted = logits - np.float32(peak_of(logits))
+    log_total = float(np.log(np.exp(shifted).sum()))
+
+    def logprob(index: int) -> float:
+        return max(float(shifted[index]) - log_total, LOWEST_LOGPROB)
+
+    top = [(index, logprob(index)) for index in top_indices(logits, top_count).tolist()]
+    return Score(logprob(token), top, lookahead)

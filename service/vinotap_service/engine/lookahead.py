@@ -1,0 +1,89 @@
+"""Future-entropy sampling: try the likeliest tokens, and favour those that leave many ways to go on."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from vinotap_service.engine.logprobs import Candidate, Floats, Lookahead, peak_of, top_indices
+from vinotap_service.engine.sampling import GREEDY_BELOW, Sampler, Sampling, candidates
+
+_LEAST_ENTROPY = 1e-6
+
+
+@dataclass(frozen=True, slots=True)
+class EntropyRule:
+    """A fixed alpha is a wave with no amplitude."""
+
+    period: float = 16
+    amplitude: float = 0.6
+    offset: float = -0.2
+    phase: float = 0
+    candidates: int = 12
+    top_n: int = 20
+    confidence_threshold: float = 0.8
+    trace: bool = False
+
+    def alpha_at(self, position: int) -> float:
+        wave = math.sin(2 * math.pi * position / self.period + self.phase)
+        return min(max(self.offset + self.amplitude * wave, -1), 1)
+
+
+class Crossroads:
+    """The candidates for one position. Unless there is only one, a step must compute what follows each `branch`."""
+
+    def __init__(
+        self,
+        logits: Floats,
+        adjusted: Floats,
+        sampling: Sampling,
+        rule: EntropyRule,
+        position: int,
+        end_tokens: frozenset[int],
+    ) -> None:
+        self.logits = logits.copy()  # to score the winner by, after the next step has overwritten them
+        self._rule = rule
+        self._alpha = rule.alpha_at(position)
+        self._end_tokens = end_tokens
+        self._greedy = sampling.temperature < GREEDY_BELOW
+        sampling = replace(sampling, temperature=1) if self._greedy else sampling
+        _, weights = candidates(adjusted, Sampling(sampling.temperature))
+        self._confidence = 1 / float(weights.sum())  # the likeliest token weighs 1
+        tokens = np.array([weights.argmax()])
+        if self._confidence < rule.confidence_threshold:
+            # Each filter keeps the likeliest few, so it is enough to know how many pass.
+            tokens = top_indices(weights, rule.candidates)
+            tokens = tokens[(weights[tokens] > 0) & (weights[tokens] >= sampling.min_p)]
+            if sampling.top_k > 0 or sampling.top_p < 1:
+                tokens = tokens[: len(candidates(adjusted, sampling)[1])]
+        self._weights = dict(zip(tokens.tolist(), weights[tokens].tolist(), strict=True))  # likeliest first
+
+    @property
+    def branches(self) -> list[int]:
+        return [token for token in self._weights if token not in self._end_tokens] if len(self._weights) > 1 else []
+
+    def choose(self, futures: dict[int, Floats], sampler: Sampler) -> tuple[int, Lookahead]:
+        """`futures` has the logits after each branch. One that there was no room for is left out of the running."""
+        if len(self._weights) == 1:
+            [token] = self._weights
+            return token, Lookahead(self._alpha, [Candidate(token, self._confidence, None, 1)])
+        tokens = [token for token in self._weights if token in futures or token in self._end_tokens]
+        p = np.array([self._weights[token] for token in tokens])
+        p /= sum(self._weights.values())
+        entropies = {token: _entropy(logits, self._rule.top_n) for token, logits in futures.items()}
+        scores, goes_on = p.copy(), np.array([token in futures for token in tokens])
+        if futures:  # an end token keeps its own probability, and the others share the rest
+            h = np.array([entropies[token] for token in tokens if token in futures])
+            merit = p[goes_on] ** (1 - max(0, self._alpha)) * h ** (1 - max(0, -self._alpha))
+            scores[goes_on] = merit / merit.sum() * (1 - p[~goes_on].sum())
+        winner = tokens[scores.argmax()] if self._greedy else sampler.draw(np.array(tokens), scores.astype(np.float32))
+        rows = zip(tokens, p.tolist(), map(entropies.get, tokens), scores.tolist(), strict=True)
+        return winner, Lookahead(self._alpha, [Candidate(*row) for row in rows])
+
+
+def _entropy(logits: Floats, top_n: int) -> float:
+    top_n = min(top_n, len(logits))
+    shifted = logits[top_indices(logits, top_n)].astype(np.float64) - peak_of(logits)
+    weights = np.exp(shifted)
+    nats = math.log(weights.sum()) - float(weights @ shifted) / float(weights.sum())
+    return max(nats / math.log(top_n), _LEAST_ENTROPY)

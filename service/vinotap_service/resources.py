@@ -1,0 +1,46 @@
+"""The CPU and memory that this process may use, which in a container is less than the machine's."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_OWN_CGROUP = Path("/proc/self/cgroup")
+
+
+def cpu_quota(root: Path = _CGROUP_ROOT, own: Path = _OWN_CGROUP) -> int | None:
+    """The whole CPUs that a cgroup grants, if one sets a quota."""
+    pairs = [_words(group / "cpu.max") for group in _groups(root, own)]
+    pairs.append(_words(root / "cpu/cpu.cfs_quota_us") + _words(root / "cpu/cpu.cfs_period_us"))
+    quotas = [int(pair[0]) / int(pair[1]) for pair in pairs if len(pair) == 2 and pair[0].isdigit()]
+    # Rounded down: a throttled thread stalls all the others at each layer.
+    return max(1, math.floor(min(quotas))) if quotas else None
+
+
+def available_memory(root: Path = _CGROUP_ROOT, own: Path = _OWN_CGROUP) -> int:
+    """Bytes that can be taken without swapping or being killed."""
+    files = [(group / "memory.max", "anon") for group in _groups(root, own)]
+    files.append((root / "memory/memory.limit_in_bytes", "total_rss"))
+    room = [int(psutil.virtual_memory().available)]
+    for limit_file, unreclaimable in files:
+        if (limit := _words(limit_file)) and limit[0].isdigit():
+            stat = _words(limit_file.with_name("memory.stat"))
+            used = dict(zip(stat[::2], stat[1::2], strict=False)).get(unreclaimable, "0")
+            room.append(int(limit[0]) - int(used))
+    return min(room)
+
+
+def _groups(root: Path, own: Path) -> Iterator[Path]:
+    """This process's cgroup (version 2) and those above it, since a limit on any of them applies."""
+    path = Path(next((entry[3:] for entry in _words(own) if entry.startswith("0::/")), "/"))
+    for group in (path, *path.parents):
+        yield root / group.relative_to("/")
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

@@ -1,0 +1,101 @@
+import os
+from functools import cache
+from types import SimpleNamespace
+
+import pytest
+import torch
+from filelock import FileLock
+
+from tests.support import tiny as tiny_models
+from tests.support.api import GrpcApi, HttpApi
+from tests.support.models import TEXT_MODEL, THREADS
+from tests.support.servers import Server
+from vinotap_service.models.options import ModelOptions
+from vinotap_service.models.preparation import prepare
+
+
+def pytest_configure():
+    for name in [name for name in os.environ if name.startswith("VINOTAP_")]:
+        del os.environ[name]
+    if THREADS:
+        os.environ["VINOTAP_THREADS"] = os.environ["OMP_NUM_THREADS"] = str(THREADS)
+        torch.set_num_threads(THREADS)
+
+
+@pytest.fixture(scope="session")
+def vision_server():
+    """The default model at the default settings."""
+    with Server("--allow-image-host", "127.0.0.1") as server:
+        yield server.ready()
+
+
+@pytest.fixture(scope="session")
+def text_server():
+    with Server(TEXT_MODEL) as server:
+        yield server.ready()
+
+
+@pytest.fixture(scope="session")
+def cramped_server():
+    """A cache of 22 blocks, and every limit set low."""
+    flags = (
+        "--kv-cache-mb 16 --max-requests 4 --max-request-mb 1 --max-messages 5 --max-json-depth 8 --max-n 4 "
+        "--max-stop-strings 2 --max-prompts 9 --max-tools 1 --max-tokenize-tokens 100 --step-tokens 32 "
+        "--keep-alive 0.05 "
+        "--temperature 0 --model-name cramped --cors-origin https://app.example --cors-origin null"
+    )
+    with Server(TEXT_MODEL, *flags.split()) as server:
+        yield server.ready()
+
+
+@pytest.fixture(params=[GrpcApi, HttpApi], ids=["grpc", "http"])
+def api_class(request):
+    return request.param
+
+
+@pytest.fixture
+def text(api_class, text_server):
+    """The text model, once through each API."""
+    yield api_class(text_server)
+    text_server.assert_serving()
+
+
+@pytest.fixture
+def vision(api_class, vision_server):
+    yield api_class(vision_server)
+    vision_server.assert_serving()
+
+
+@pytest.fixture
+def cramped(api_class, cramped_server):
+    yield api_class(cramped_server)
+    cramped_server.assert_serving()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives a tiny model by its name in support/tiny.py, as a checkpoint and as IR. Copy it before changing it."""
+
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if THREADS else own) / "tiny"  # shared between workers
+
+    @cache
+    def build(name):
+        checkpoint = folder / name
+        with FileLock(folder / f"{name}.lock"):
+            if not checkpoint.exists():
+                getattr(tiny_models, name)(checkpoint)
+        options = ModelOptions(str(checkpoint), folder / "cache", weights="fp16")
+        return SimpleNamespace(checkpoint=checkpoint, export=prepare(options).path)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def tiny_checkpoint(tiny):
+    return tiny("qwen3").checkpoint
+
+
+@pytest.fixture(scope="session")
+def tiny_export(tiny):
+    return tiny("qwen3").export

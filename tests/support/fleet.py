@@ -1,0 +1,44 @@
+"""What must hold through any front of several replicas: the Python client, HAProxy or Ray Serve."""
+
+import os
+import signal
+import uuid
+from contextlib import closing, suppress
+
+import pytest
+
+import vinotap
+from tests.support.servers import wait_for
+
+
+def status_at(client, affinity):
+    return client.with_metadata({"x-vinotap-affinity": affinity}).status()
+
+
+def assert_a_proxy_serves(client):
+    """Streams, errors, cancels, affinity, and a conversation that outlives its replica."""
+    homes = {}
+    wait_for(lambda: homes.update({status_at(client, key := uuid.uuid4().hex).pid: key}) or len(homes) == 2)
+    [(pid, name), _] = homes.items()
+    with pytest.raises(vinotap.VinotapError) as caught:
+        list(client.generate("Hi", top_p=2))
+    assert (caught.value.reason, caught.value.field) == ("INVALID_VALUE", "top_p")
+
+    with closing(client.generate("Once", ignore_eos=True, n=8, affinity=name)) as endless:
+        next(event for event in endless if event.text)
+    # Left running, it would hold its blocks for minutes.
+    for home, key in homes.items():
+        wait_for(lambda: (status := status_at(client, key)).pid == home and not status.load.kv_blocks_used, 15)  # noqa: B023
+
+    def turn():
+        question = vinotap.user("Tell me more about the sea, its tides and its storms. " * 3)
+        *_, last = client.generate([question], conversation_id=name, max_tokens=4)
+        return last.done
+
+    def turn_if_possible():
+        with suppress(vinotap.VinotapError):
+            return turn()
+
+    assert [done.usage.cached_tokens > 0 for done in (turn(), turn(), turn(), turn())] == [False, True, True, True]
+    os.kill(pid, signal.SIGKILL)
+    assert wait_for(turn_if_possible).turn.number == 5
