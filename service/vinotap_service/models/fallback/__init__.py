@@ -1,0 +1,1 @@
+"""Serves, one request at a time, the models that the paged engine cannot."""

@@ -1,0 +1,100 @@
+"""Reads what a model's folder says about the model."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from vinotap_service.errors import StartupError, gist
+
+# All but the weights: configurations, tokenizers, chat templates, and code, which runs only if it is trusted.
+SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "*.model", "*.py")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+class ModelFolder:
+    """A transformers checkpoint or an OpenVINO export. It is never written to."""
+
+    def __init__(self, path: Path, name: str, trusted: bool = False) -> None:
+        self.path = path
+        self.name = name  # as the operator gave it
+        self.trusted = trusted  # whether its own code may run
+        if not (path / "config.json").is_file():
+            raise StartupError(f"{name} has no config.json; give a transformers checkpoint or an OpenVINO export.")
+        self.config = self.read_json("config.json")
+
+    def read_json(self, filename: str) -> dict[str, Any]:
+        """An absent file reads as empty."""
+        try:
+            content = json.loads((self.path / filename).read_bytes())
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError) as error:
+            raise StartupError(f"Cannot read {filename} of {self.name}: {gist(error)}; repair the file.") from None
+        if not isinstance(content, dict):
+            raise StartupError(f"{filename} of {self.name} is not a JSON object; repair the file.")
+        return content
+
+    def require_tokenizer(self) -> None:
+        # Without one, transformers makes up an empty tokenizer.
+        if not any((self.path / name).is_file() for name in _TOKENIZER_FILES):
+            raise StartupError(f"{self.name} has no tokenizer; save tokenizer.json beside its config.json.")
+
+    def advice_on(self, error: BaseException) -> str:
+        needs_trust = "trust_remote_code" in str(error) and not self.trusted
+        return (
+            f"{self.name} needs its own code to run; if you trust it, set --trust-remote-code." if needs_trust else ""
+        )
+
+    def files(self, *patterns: str) -> list[Path]:
+        return sorted({path for pattern in patterns for path in self.path.glob(pattern) if path.is_file()})
+
+    @property
+    def is_exported(self) -> bool:
+        return bool(self.files("openvino_*model.xml"))
+
+    @property
+    def model_type(self) -> str:
+        return str(self.config.get("model_type"))
+
+    @cached_property
+    def text_config(self) -> dict[str, Any]:
+        return {**self.config, **self.config.get("text_config", {})}
+
+    def has_architecture(self, *suffixes: str) -> bool:
+        return any(str(name).endswith(suffixes) for name in self.config.get("architectures") or ())
+
+    def context_length(self, limit: int | None) -> int:
+        own = self.text_config.get("max_position_embeddings") or self.text_config.get("n_positions")
+        if not (own or limit):
+            raise StartupError(f"config.json of {self.name} gives no context; set --max-context.")
+        return min(filter(None, (own, limit)))
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        try:
+            return AutoTokenizer.from_pretrained(self.path, local_files_only=True, trust_remote_code=self.trusted)
+        except Exception as error:  # each file's parser has exceptions of its own
+            raise StartupError(
+                self.advice_on(error) or f"Cannot load the tokenizer of {self.name}: {gist(error)}; repair its files."
+            ) from error
+
+    @property
+    def chat_template(self) -> str | None:
+        """A vision model's template belongs to its processor, which older checkpoints keep in a file of its own."""
+        template = self.read_json("chat_template.json").get("chat_template")
+        if template is None or (self.path / "chat_template.jinja").exists():
+            template = self.tokenizer.chat_template
+        return template.get("default") if isinstance(template, dict) else template
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        """Only the keys that the file has: transformers' own defaults, such as greedy decoding, are not the model's."""
+        return {key: value for key, value in self.read_json("generation_config.json").items() if value is not None}
+
+    @property
+    def end_tokens(self) -> set[int]:
+        ends = self.generation_config.get("eos_token_id", self.text_config.get("eos_token_id"))
+        return {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None}

@@ -1,0 +1,43 @@
+"""Downloads from the Hugging Face hub, and says in one line why a model cannot be had."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+from huggingface_hub import errors, model_info, snapshot_download
+
+from vinotap_service.errors import StartupError, gist
+
+
+def download(model: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    """Fetches the top-level files that match into the hub's own cache, and returns their folder."""
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"))
+    except (errors.HFValidationError, httpx.HTTPError, OSError) as error:
+        raise StartupError(_advice(error, model, revision)) from error
+
+
+def parameter_count(model: str, revision: str | None) -> int | None:
+    """Known before the weights are downloaded, if the hub tells."""
+    with suppress(httpx.HTTPError, OSError):
+        if safetensors := model_info(model, revision=revision, timeout=10).safetensors:
+            return safetensors.total
+    return None
+
+
+def _advice(error: BaseException, model: str, revision: str | None) -> str:
+    # With nothing in its cache, the library wraps the hub's refusal in an error about being offline.
+    cause = error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
+    status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+    if isinstance(cause, errors.GatedRepoError):
+        return f"{model} is gated; accept its terms at https://huggingface.co/{model}, then set HF_TOKEN."
+    if isinstance(cause, errors.RevisionNotFoundError):
+        return f"{model} has no revision {revision or 'main'}; check --revision."
+    if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError) or status == 404:
+        return f"{model} is neither a folder nor a model on the hub; check the name, or set HF_TOKEN if it is private."
+    if status in (401, 403):
+        return f"The hub refuses access to {model}; check the name, and set HF_TOKEN to a token that may read it."
+    if isinstance(cause, OSError) and cause.errno and cause.filename:
+        return f"Cannot store {model}: {cause.strerror}: {cause.filename}; make room or set HF_HOME."
+    return f"Cannot download {model} ({gist(cause)[:120]}); check the network, or give a folder that holds the model."

@@ -1,0 +1,111 @@
+"""Loads a model: its tokenizer, its chat template and its runner."""
+
+import hashlib
+import logging
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import openvino as ov
+
+from vinotap_service.engine.runner import Chunk
+from vinotap_service.errors import StartupError, gist
+from vinotap_service.models import memory
+from vinotap_service.models.agreement import find_disagreement
+from vinotap_service.models.compiler import Compiler
+from vinotap_service.models.devices import open_on_best_device
+from vinotap_service.models.fallback.runner import FallbackRunner
+from vinotap_service.models.families import PAGED_FAMILIES, family_of
+from vinotap_service.models.folder import ModelFolder
+from vinotap_service.models.graph import Weights, read_graph, weigh
+from vinotap_service.models.options import ModelOptions
+from vinotap_service.models.preparation import Report, prepare
+from vinotap_service.models.runner import PagedRunner
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class LoadedModel:
+    folder: ModelFolder
+    runner: PagedRunner | FallbackRunner
+    weights: Weights
+    size_bytes: int
+    context_length: int
+    digest: str  # changes with all that affects results
+
+    @property
+    def paged(self) -> bool:
+        return isinstance(self.runner, PagedRunner)
+
+
+def present_devices() -> list[str]:
+    return list(ov.Core().available_devices)
+
+
+def load_model(options: ModelOptions, report: Report = log.info) -> LoadedModel:
+    folder = prepare(options, report)
+    size = sum(file.stat().st_size for file in folder.files("openvino_*model.bin"))
+    memory.require_room_to_serve(folder.name, size)
+    trial_prompt = folder.tokenizer.encode("The capital of France is")
+    weights = _weigh(folder.path / family_of(folder).language_graph, folder)
+    if options.weights != "int8" and weights.format != options.weights:
+        log.warning("%s is served with the %s weights that its IR has", folder.name, weights.format)
+    context = folder.context_length(options.max_context)
+    runner: PagedRunner | FallbackRunner
+    if why := _reason_to_fall_back(folder, options, report):
+        log.warning("%s is served by optimum-intel, one request at a time and with no cache: %s", folder.name, why)
+        report(f"Compiling {folder.name}")
+        runner = FallbackRunner(folder, options, context)
+    else:
+        report(f"Compiling {folder.name}")
+        runner = _open_paged(folder, options, context, size, trial_prompt)
+    if (room := runner.block_count * runner.block_size) < context:
+        log.warning("The cache holds %d tokens, which limits the context; --kv-cache-mb sets its size", room)
+    identity = (
+        (options.model, options.revision, folder.config, size, ov.__version__, version("vinotap")),
+        (why, runner.device, runner.precision, sorted(options.ov_config.items())),
+    )
+    digest = hashlib.sha256(repr(identity).encode()).hexdigest()
+    return LoadedModel(folder, runner, weights, size, min(context, room), digest)
+
+
+def _weigh(language_graph: Path, folder: ModelFolder) -> Weights:
+    core = ov.Core()
+    others = [path for path in folder.files("openvino_*model.xml") if path != language_graph]
+    return weigh(read_graph(core, path) for path in (language_graph, *others))
+
+
+def _reason_to_fall_back(folder: ModelFolder, options: ModelOptions, report: Report) -> str:
+    if options.engine == "optimum":
+        return "--engine says so"
+    if folder.model_type in PAGED_FAMILIES:
+        why = find_disagreement(folder, family_of(folder), options, report)
+    else:
+        why = f"the paged engine does not know the type {folder.model_type}"
+    if why and options.engine == "paged":
+        raise StartupError(f"{folder.name} cannot run with --engine paged: {why}; leave the flag out.")
+    return why
+
+
+def _open_paged(
+    folder: ModelFolder, options: ModelOptions, context: int, weight_bytes: int, trial_prompt: list[int]
+) -> PagedRunner:
+    core = ov.Core()
+
+    def count_blocks(block_bytes: int, block_size: int) -> int:
+        return memory.cache_blocks(options.kv_cache_mb, block_bytes, block_size, context, weight_bytes)
+
+    def open_on(device: str) -> PagedRunner:
+        compiler = Compiler(core, folder.path, device, options)
+        try:
+            runner = PagedRunner(family_of(folder)(folder, compiler), compiler, count_blocks)
+            for tokens in (trial_prompt[: runner.block_size], trial_prompt[:1]):  # each graph's first run is slow
+                runner.run([Chunk(tokens, 0, [0], 1)])
+        except RuntimeError as error:
+            raise StartupError(
+                f"Cannot run {folder.name} on {device}: {gist(error)}; check --device, --precision and --ov-config."
+            ) from error
+        return runner
+
+    return open_on_best_device(options.device, core.available_devices, open_on, trial_prompt)

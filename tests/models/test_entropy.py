@@ -1,0 +1,100 @@
+"""Future-entropy sampling on the real runner, against a slow implementation that shares no code with it."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import chisquare
+from transformers import AutoModelForCausalLM
+
+from tests.support import models
+from tests.support.models import TEXT_MODEL, checkpoint, new_engine, only, run_jobs
+from vinotap_service.engine.job import Job, Prompt, Token
+from vinotap_service.engine.lookahead import EntropyRule
+from vinotap_service.engine.sampling import Sampling
+
+
+def slow_scores(model, tokens, alpha, temperature, ends):
+    """For each candidate: its probability, entropy and score."""
+
+    def after(tokens):
+        with torch.no_grad():
+            return model(torch.tensor([tokens]), logits_to_keep=1).logits[0, -1].double()
+
+    p = (after(tokens) / (temperature or 1)).softmax(0)
+    if p.max() >= 0.8:
+        return {int(p.argmax()): (float(p.max()), None, 1)}
+    kept = {int(w): float(p[w]) for w in p.topk(12).indices if p[w] >= 0.05 * p.max()}
+    if len(kept) == 1:
+        return {w: (share, None, 1) for w, share in kept.items()}
+    p = {w: share / sum(kept.values()) for w, share in kept.items()}
+    futures = {w: after([*tokens, w]).topk(20).values.softmax(0) for w in p if w not in ends}
+    h = {w: max(float(-(q * q.log()).sum()) / math.log(20), 1e-6) for w, q in futures.items()}
+    merit = {w: p[w] ** (1 - max(0, alpha)) * h[w] ** (1 - max(0, -alpha)) for w in h}
+    rest = sum(p[w] for w in h) / sum(merit.values())
+    return {w: (p[w], h.get(w), merit[w] * rest if w in h else p[w]) for w in p}
+
+
+@pytest.fixture(scope="module")
+def smol():
+    return models.load(TEXT_MODEL, weights="fp16", kv_cache_mb=32, ov_config={"KV_CACHE_PRECISION": "f32"})
+
+
+def reference_for(source):
+    return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+
+
+def assert_follows_the_rule(runner, reference, job):
+    [updates], tokens = run_jobs(new_engine(runner), job), list(job.prompt.tokens)
+    for position, token in enumerate(only(Token, updates)):
+        alpha = -0.2 + 0.6 * math.sin(2 * math.pi * position / 16)
+        expected = slow_scores(reference, tokens, alpha, job.sampling.temperature, job.end_tokens)
+        assert token.score.lookahead.alpha == pytest.approx(alpha)
+        got = {one.id: (one.probability, one.entropy, one.score) for one in token.score.lookahead.candidates}
+        assert got == {w: pytest.approx(row, abs=2e-3) for w, row in expected.items()}
+        assert token.id == max(got, key=lambda w: got[w][2]) if not job.sampling.temperature else token.id in got
+        tokens.append(token.id)
+    return [token.score.lookahead for token in only(Token, updates)]
+
+
+def test_scores_match_on_real_weights(smol):
+    reference, tokens = reference_for(checkpoint(TEXT_MODEL)), smol.folder.tokenizer.encode("Once upon a")
+    job = Job(Prompt(tokens), Sampling(0.9, min_p=0.05, seed=1), 9, top_logprobs=0, entropy=EntropyRule(trace=True))
+    seen = assert_follows_the_rule(smol.runner, reference, job)
+    assert {len(one.candidates) for one in seen} >= {1, 12}
+    end = next(one for one in seen if len(one.candidates) > 2).candidates[1].id
+    seen = assert_follows_the_rule(
+        smol.runner,
+        reference,
+        replace(job, sampling=Sampling(0, min_p=0.05), max_tokens=6, end_tokens=frozenset([end])),
+    )
+    assert any(one.id == end for look in seen for one in look.candidates)
+
+
+def test_scores_match_with_recurrent_state_across_a_blocks_end(tiny):
+    runner = models.load(tiny("lfm2").export, ov_config={"KV_CACHE_PRECISION": "f32"}).runner
+    job = Job(
+        Prompt(list(range(100, 128))), Sampling(min_p=0.05, seed=1), 8, top_logprobs=0, entropy=EntropyRule(trace=True)
+    )
+    assert all(
+        len(one.candidates) > 1 for one in assert_follows_the_rule(runner, reference_for(tiny("lfm2").checkpoint), job)
+    )
+
+
+def test_alpha_minus_one_is_plain_sampling_over_the_candidates(tiny_export):
+    runner, prompt = models.load(tiny_export).runner, Prompt([10, 20, 30])
+    [plain] = run_jobs(new_engine(runner), Job(prompt, Sampling(0), 1, top_logprobs=4))
+    weights = {token: math.exp(logprob / 0.5) for token, logprob in only(Token, plain)[0].score.top}
+
+    def p_value(alpha):
+        rule = EntropyRule(amplitude=0, offset=alpha, candidates=4, confidence_threshold=1)
+        jobs = [Job(prompt, Sampling(0.5, seed=seed), 1, choices=16, entropy=rule) for seed in range(60)]
+        counts = Counter(token.id for updates in run_jobs(new_engine(runner), *jobs) for token in only(Token, updates))
+        assert counts.keys() == weights.keys()
+        shares = np.array(list(weights.values())) / sum(weights.values())
+        return chisquare([counts[token] for token in weights], shares * counts.total()).pvalue
+
+    assert p_value(-1) > 0.01 > p_value(1)

@@ -1,0 +1,156 @@
+"""Gemma 4, LFM2 and the fallback, on tiny random weights, against transformers' logits."""
+
+import asyncio
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from tests.support import models
+from tests.support.models import PROSE, only, run_jobs
+from tests.support.pictures import draw_text, encode
+from vinotap_service.engine.job import Started, Token
+from vinotap_service.engine.sampling import Sampler
+from vinotap_service.engine.scheduler import Budget
+from vinotap_service.errors import RequestError, StartupError
+from vinotap_service.models import agreement
+from vinotap_service.models.families.gemma4 import Gemma4
+from vinotap_service.models.families.lfm2 import Lfm2
+from vinotap_service.models.graph import make_paged
+from vinotap_service.prompt.messages import Message, Picture
+from vinotap_service.serving.options import SamplingOptions
+from vinotap_service.serving.request import RawPrompt, Request
+
+CARD = draw_text("42", (400, 300), background="orange")
+EXACT = {"KV_CACHE_PRECISION": "f32"}
+TOLERANCE = 2e-3
+
+
+class Model:
+    def __init__(self, built, step_tokens=256, **options):
+        self.served = models.served(models.load(built.export, ov_config=EXACT, **options), budget=Budget(step_tokens))
+        self.folder = built.checkpoint
+        kind = "AutoModelForImageTextToText" if self.served.card.vision else "AutoModelForCausalLM"
+        self.reference = getattr(transformers, kind).from_pretrained(self.folder, dtype=torch.float32)
+
+    def job(self, *parts, n=1):
+        options = SamplingOptions(max_tokens=40, temperature=1)
+        request = Request([Message("user", parts)], options=options, n=n, ignore_eos=True, seed=len(parts[-1]))
+        return asyncio.run(self.served.plan(request))[0].job
+
+    def picture_inputs(self, job, parts, **processing):
+        """What the model's own processor makes of the message, after checking that its tokens are the job's."""
+        processor = transformers.AutoProcessor.from_pretrained(self.folder)
+        processor.image_processor = transformers.AutoImageProcessor.from_pretrained(self.folder, backend="pil")
+        content = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]
+        text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+        images = [part for part in parts if not isinstance(part, str)]
+        inputs = processor(text=text, images=images, return_tensors="pt", **processing)
+        assert inputs.pop("input_ids")[0].tolist() == job.prompt.tokens
+        return {name: value for name, value in inputs.items() if name in ("pixel_values", "image_position_ids")}
+
+    def assert_matches(self, *jobs, **inputs):
+        """Runs jobs together, and compares the logits of every token of every choice. Returns the cached tokens."""
+        seen, pick = {}, Sampler.pick
+
+        def recording(sampler, logits):
+            token = pick(sampler, logits)
+            seen.setdefault(sampler, []).append((token, logits.copy()))
+            return token
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Sampler, "pick", recording)
+            updates = run_jobs(self.served.engine, *jobs)
+        assert len(seen) == sum(job.choices for job in jobs)
+        for sampler, picks in seen.items():
+            [job] = [job for job in jobs if job.sampling is sampler._sampling]
+            tokens, logits = zip(*picks, strict=True)
+            ids = torch.tensor([job.prompt.tokens + list(tokens[:-1])])
+            if "image_position_ids" in inputs:
+                inputs["mm_token_type_ids"] = (ids == self.reference.config.image_token_id).long()
+            with torch.no_grad():
+                expected = self.reference(input_ids=ids, **inputs, logits_to_keep=len(tokens)).logits[0].numpy()
+            assert expected.std() > 100 * TOLERANCE
+            assert np.abs(np.stack(logits) - expected).max() < TOLERANCE
+        assert all(len(only(Token, one)) == 40 * job.choices for one, job in zip(updates, jobs, strict=True))
+        return [only(Started, one)[0].cached_tokens for one in updates]
+
+
+@pytest.mark.parametrize("name", ["lfm2", "gemma4", "gemma4_both_ways"])
+def test_interleaved_sequences_a_prefix_hit_and_a_fork(tiny, name):
+    model = Model(tiny(name), step_tokens=45, engine="paged")
+    long, other = model.job(PROSE[:1200]), model.job(PROSE[2000:2150])
+    assert len(long.prompt.tokens) > 2 * 96  # Gemma's sliding window
+    assert model.assert_matches(long, other) == [0, 0]
+    assert model.assert_matches(model.job(PROSE[:700] + " and so on", n=3))[0] >= 96
+
+
+def test_lfm2_is_recomputed_when_the_cache_is_full(tiny):
+    model = Model(tiny("lfm2"), engine="paged", kv_cache_mb=1)
+    jobs = [model.job(PROSE[index * 500 :][: 400 + index], n=4) for index in range(6)]
+    model.assert_matches(*jobs)
+    assert model.served.engine.load().preemptions
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_both_ways"])
+@pytest.mark.parametrize(("detail", "soft_tokens"), [("low", 70), ("auto", 280), ("high", 1120)])
+def test_gemma4_with_pictures(tiny, name, detail, soft_tokens):
+    model = Model(tiny(name), step_tokens=45, engine="paged")
+    parts = ["Compare ", CARD, *([" with ", CARD.rotate(90, expand=True)] if detail == "low" else []), PROSE[:100]]
+    job = model.job(*(part if isinstance(part, str) else Picture(encode(part), detail) for part in parts))
+    assert all(0.85 * soft_tokens < tile.length <= soft_tokens for _, tile in job.prompt.tiles)
+    inputs = model.picture_inputs(job, parts, max_soft_tokens=soft_tokens)
+    assert model.assert_matches(job, **inputs) == [0]
+    assert model.assert_matches(job, **inputs)[0] >= 64
+
+
+def test_another_vision_family_runs_on_the_fallback(tiny, caplog):
+    model, parts = Model(tiny("llava")), [CARD, " and ", CARD.rotate(90), "Which <b>?"]
+    assert "one request at a time" in caplog.text
+    job = model.job(*(part if isinstance(part, str) else Picture(encode(part)) for part in parts), n=2)
+    model.assert_matches(job, **model.picture_inputs(job, parts))
+    model.assert_matches(model.job("One"), model.job("Another one"))
+    with pytest.raises(RequestError, match="no low detail"):
+        model.job(Picture(encode(CARD), "low"), "Hi")
+    with pytest.raises(RequestError, match="cannot score a prompt"):
+        asyncio.run(model.served.plan(Request(prompts=[RawPrompt("Hi")], echo=True, logprobs=True)))
+
+
+def test_the_fallback_can_be_forced_and_outlives_its_worker(tiny):
+    model = Model(tiny("lfm2"), engine="optimum")
+    assert model.served.card.engine == "optimum"
+    worker = model.served.engine._runner._worker
+    model.assert_matches(model.job(PROSE[:200]))
+    worker.kill()
+    worker.wait()
+    model.assert_matches(model.job(PROSE[:200]))
+
+
+def test_the_check_catches_lfm2s_wrong_positions(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(Lfm2, "repair_paged", lambda self, graph: None)
+    with pytest.raises(StartupError, match="disagrees with its stateful one"):
+        models.load(tiny("lfm2").export, cache_dir=tmp_path, engine="paged")
+
+
+def test_token_types_in_all_of_gemmas_layers_are_mended_and_else_caught(tiny, tmp_path, monkeypatch):
+    def with_the_fault_of_other_exports(graph):
+        make_paged(graph)
+        first, *others = (node for node in graph.get_ordered_ops() if "PagedAttention" in node.get_type_name())
+        for node in others:
+            node.input(25).replace_source_output(first.input_value(25))
+
+    monkeypatch.setattr("vinotap_service.models.program.make_paged", with_the_fault_of_other_exports)
+    assert models.load(tiny("gemma4_both_ways").export, cache_dir=tmp_path / "mended").paged
+    monkeypatch.setattr(Gemma4, "repair_paged", lambda self, graph: None)
+    with pytest.raises(StartupError, match="disagrees with its stateful one"):
+        models.load(tiny("gemma4_both_ways").export, cache_dir=tmp_path, engine="paged")
+
+
+def test_the_check_runs_once_and_a_model_that_fails_it_falls_back(tiny_export, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(agreement, "_TOLERANCE", -1)
+    monkeypatch.setattr("vinotap_service.models.loading.FallbackRunner._start_worker", lambda self: (1, "", -1))
+    assert not models.load(tiny_export, cache_dir=tmp_path).paged
+    assert "disagrees" in caplog.text
+    monkeypatch.setattr(agreement, "_compare", None)
+    assert not models.load(tiny_export, cache_dir=tmp_path).paged

@@ -1,0 +1,203 @@
+import hashlib
+import json
+import shutil
+import signal
+import subprocess
+
+import openvino
+import psutil
+import pytest
+
+from tests.support import models
+from tests.support.servers import VINOTAP, Handler, environment, free_port, http_server, is_gone, run_vinotap, wait_for
+from vinotap_service import resources
+from vinotap_service.errors import StartupError
+from vinotap_service.models.compiler import Compiler
+from vinotap_service.models.options import ModelOptions
+from vinotap_service.models.store import build_once
+
+COMMIT = "a" * 40
+
+
+class Hub(Handler):
+    """Enough of the hub's API to serve `server.folder` as test/model, and to refuse other names."""
+
+    def do_GET(self):
+        path = self.path.partition("?")[0]
+        files = {file.name: file for file in self.server.folder.iterdir()}
+        self.server.seen.append(path)
+        if "/test/gated/resolve/" in path:
+            self.reply(401, X_Error_Code="GatedRepo")
+        elif "/test/model" not in path and "/test/gated" not in path:
+            self.reply(404, X_Error_Code="RepoNotFound")
+        elif path.endswith("/revision/absent"):
+            self.reply(404, X_Error_Code="RevisionNotFound")
+        elif "/tree/" in path:
+            tree = [
+                {"type": "file", "path": name, "size": file.stat().st_size, "oid": name} for name, file in files.items()
+            ]
+            self.reply(200, json.dumps(tree).encode())
+        elif path.startswith("/api/"):
+            info = {"id": "test/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            self.reply(200, json.dumps(info).encode())
+        else:
+            data = files[path.rpartition("/")[2]].read_bytes()
+            self.reply(200, data, ETag=hashlib.sha256(data).hexdigest(), X_Repo_Commit=COMMIT)
+
+    do_HEAD = do_GET
+
+
+@pytest.fixture
+def hub(tiny_export, tmp_path):
+    with http_server(Hub) as server:
+        server.folder = tiny_export
+        server.variables = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": tmp_path / "hub",
+            "HF_HUB_CACHE": None,
+            "HF_TOKEN": None,
+            "HF_HUB_DISABLE_PROGRESS_BARS": 1,
+            "VINOTAP_CACHE_DIR": tmp_path / "cache",
+            "VINOTAP_LOG_LEVEL": "error",
+        }
+        yield server
+
+
+def snapshot(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
+def test_ready_ir_from_the_hub_needs_the_hub_only_once(hub, tmp_path):
+    first = run_vinotap("prepare", "test/model", **hub.variables)
+    assert first.returncode == 0, first.stderr
+    hub.seen.clear()
+    shutil.rmtree(tmp_path / "hub")
+    assert run_vinotap("prepare", "test/model", **hub.variables).stdout == first.stdout
+    assert hub.seen == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (["test/absent"], "check the name"),
+        (["not a name"], "check the name"),
+        (["test/gated"], "accept its terms"),
+        (["test/model", "--revision", "absent"], "check --revision"),
+        (["./absent"], "is not a folder"),
+    ],
+)
+def test_a_model_that_cannot_be_had_gets_one_line_of_advice(hub, arguments, advice):
+    result = run_vinotap("prepare", *arguments, **hub.variables)
+    assert result.returncode == 1
+    [line] = result.stderr.splitlines()
+    assert advice in line
+
+
+def test_no_network_gets_one_line_of_advice(hub):
+    result = run_vinotap("prepare", "test/model", **hub.variables | {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"})
+    [line] = result.stderr.splitlines()
+    assert "check the network" in line
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub, tmp_path):
+    hub.folder = shutil.copytree(hub.folder, tmp_path / "bert")
+    (hub.folder / "config.json").write_text('{"model_type": "bert"}')
+    [line] = run_vinotap("prepare", "test/model", **hub.variables).stderr.splitlines()
+    assert "unsupported type bert" in line
+    assert not [path for path in hub.seen if path.endswith(".bin")]
+
+
+@pytest.mark.slow
+def test_a_killed_conversion_and_concurrent_ones_leave_one_whole_model(tiny_checkpoint, tmp_path):
+    def start():
+        command = [VINOTAP, "prepare", tiny_checkpoint, "--weights", "int4", "--cache-dir", tmp_path]
+        return subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+    before = snapshot(tiny_checkpoint)
+    with start() as killed:
+        [converter] = wait_for(psutil.Process(killed.pid).children)
+        killed.send_signal(signal.SIGKILL)
+    wait_for(lambda: is_gone(converter))
+    with start() as first, start() as second:
+        output = first.communicate()[0] + second.communicate()[0]
+    assert first.returncode == second.returncode == 0, output
+    assert output.count("Converting") == output.count("tracing the model") == 1
+    assert len([path for path in (tmp_path / "models").iterdir() if path.is_dir()]) == 1
+    assert snapshot(tiny_checkpoint) == before
+    assert "compressing openvino_model to int4" in output
+
+
+def test_a_failed_build_leaves_no_entry(tmp_path):
+    def fail(folder):
+        (folder / "half").touch()
+        raise OSError(28, "No space left on device")
+
+    with pytest.raises(StartupError, match=r"No space left.*--cache-dir"):
+        build_once(tmp_path / "entry", fail)
+    assert not [path for path in tmp_path.iterdir() if path.is_dir()]
+
+
+def test_a_models_folder_is_never_written(tiny_export, tmp_path):
+    before = snapshot(tiny_export)
+    assert models.load(tiny_export, cache_dir=tmp_path).weights.format == "fp16"
+    assert snapshot(tiny_export) == before
+
+
+def compile_from_cache(folder, cache_dir):
+    compiler = Compiler(openvino.Core(), folder, "CPU", ModelOptions("", cache_dir))
+    return compiler.compile("openvino_model.xml").get_property("LOADED_FROM_CACHE")
+
+
+def test_compiled_graphs_are_cached(tiny_export, tmp_path):
+    assert not compile_from_cache(tiny_export, tmp_path)
+    cached = snapshot(tmp_path)
+    assert compile_from_cache(tiny_export, tmp_path)
+    assert snapshot(tmp_path) == cached
+
+
+def test_a_graph_is_compiled_even_if_it_cannot_be_cached(tiny_export, tmp_path, caplog):
+    (tmp_path / "file").touch()
+    assert not compile_from_cache(tiny_export, tmp_path / "file")
+    assert "not cached" in caplog.text
+
+
+def test_the_context_is_the_least_of_the_models_the_flags_and_the_caches(tiny_export, tmp_path):
+    assert models.load(tiny_export, cache_dir=tmp_path, max_context=9999).context_length == 4096
+    assert models.load(tiny_export, cache_dir=tmp_path, max_context=100).context_length == 100
+    # A token takes 2 layers x 2 heads x 32 values x 2 bytes, for the key and again for the value.
+    assert models.load(tiny_export, cache_dir=tmp_path, kv_cache_mb=1).context_length == 2**20 // 512
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "advice"),
+    [
+        ("config.json", None, "has no config.json"),
+        ("config.json", "{oops", "Cannot read config.json"),
+        ("tokenizer.json", None, "has no tokenizer"),
+        ("tokenizer.json", "{oops", "Cannot load the tokenizer"),
+        ("openvino_model.bin", "", "download or export the model again"),
+        ("openvino_model.bin", None, "download or export the model again"),
+        ("openvino_model.xml", None, "holds no weights"),
+    ],
+)
+def test_a_damaged_folder_gets_one_line_of_advice(tiny_export, tmp_path, file, content, advice):
+    folder = shutil.copytree(tiny_export, tmp_path / "model")
+    (folder / file).unlink() if content is None else (folder / file).write_text(content)
+    with pytest.raises(StartupError, match=advice) as caught:
+        models.load(folder, cache_dir=tmp_path)
+    assert "\n" not in str(caught.value)
+
+
+def test_what_is_too_big_for_memory_is_refused(tiny_checkpoint, tiny_export, tmp_path, monkeypatch):
+    with pytest.raises(StartupError, match="lower --kv-cache-mb"):
+        models.load(tiny_export, cache_dir=tmp_path, kv_cache_mb=10**9)
+    monkeypatch.setattr(resources, "available_memory", lambda: 2**20)
+    with pytest.raises(StartupError, match=r"Serving .* needs at least .* choose a smaller model"):
+        models.load(tiny_export, cache_dir=tmp_path)
+    with pytest.raises(StartupError, match=r"Converting .* needs at least .* larger machine"):
+        models.load(tiny_checkpoint, cache_dir=tmp_path)
+
+
+def test_a_bad_openvino_property_is_named(tiny_export, tmp_path):
+    with pytest.raises(StartupError, match=r"NO_SUCH_KEY.*--ov-config"):
+        models.load(tiny_export, cache_dir=tmp_path, ov_config={"NO_SUCH_KEY": "1"})

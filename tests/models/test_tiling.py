@@ -1,0 +1,48 @@
+import random
+
+import pytest
+from PIL import Image
+
+from tests.support.models import VISION_MODEL, checkpoint
+from vinotap_service.models.families.smolvlm import SmolVlmTiler
+from vinotap_service.models.folder import ModelFolder
+
+
+@pytest.fixture(scope="module")
+def tiler():
+    return SmolVlmTiler(ModelFolder(checkpoint(VISION_MODEL), VISION_MODEL))
+
+
+@pytest.mark.parametrize(
+    ("size", "auto", "high"),
+    [
+        ((640, 480), 1, 13),
+        ((1024, 1024), 1, 17),
+        ((1280, 1024), 5, 17),
+        ((1920, 1080), 7, 13),
+        ((1080, 1920), 7, 13),
+        ((2048, 512), 4, 5),
+        ((4032, 3024), 13, 13),
+        ((1, 1), 1, 17),
+        ((3, 3), 1, 17),
+        ((1, 5000), 1, 5),
+        ((9000, 3), 1, 5),
+    ],
+)
+def test_tiles_for_each_detail(tiler, size, auto, high):
+    for detail, count in (("low", 1), ("auto", auto), ("high", high)):
+        layout = tiler.lay_out(Image.new("RGB", size, (10, 20, 30)), detail)
+        assert len(layout.tiles) == count
+        assert layout.text.count("<image>") == tiler.count_tokens(*size, detail) == 64 * count
+        for pixels, _ in layout.tiles:
+            assert pixels.shape == (3, 512, 512)
+            assert pixels[:, 100, 100].tolist() == [10, 20, 30]
+
+
+def test_auto_never_enlarges_and_never_passes_high(tiler):
+    rng = random.Random(0)
+    for _ in range(2000):
+        width, height = rng.randint(1, 5000), rng.randint(1, 5000)
+        auto = tiler.count_tokens(width, height, "auto")
+        assert auto <= 64 * max(1, width * height // 512**2)
+        assert auto <= tiler.count_tokens(width, height, "high")
