@@ -1,0 +1,1 @@
+"""How each family of models marks thoughts and tool calls in its text."""

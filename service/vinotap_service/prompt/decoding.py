@@ -1,0 +1,76 @@
+"""Decodes a picture file into what a picture viewer shows: upright 8-bit sRGB on white."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import numpy as np
+import pillow_heif
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from vinotap_service.errors import Reason, RequestError, gist, over_limit
+
+pillow_heif.register_heif_opener()
+Image.MAX_IMAGE_PIXELS = None  # open_picture has its own, settable limit
+
+# Pillow knows more formats, but some of them run other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF")
+_SRGB = ImageCms.createProfile("sRGB")
+
+
+def open_picture(data: bytes, field: str, max_megapixels: float) -> Image.Image:
+    """Reads the header only."""
+    with _blaming(field):
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    if (megapixels := image.width * image.height / 1e6) > max_megapixels:
+        what = f"{megapixels:.4g} megapixels ({image.width}x{image.height})"
+        raise over_limit(field, what, max_megapixels, "--max-image-megapixels")
+    return image
+
+
+def decode_picture(image: Image.Image, field: str) -> Image.Image:
+    """Decodes the first frame of an opened picture."""
+    with _blaming(field):
+        image.load()
+        with suppress(Exception):  # viewers show a picture whose metadata is damaged
+            ImageOps.exif_transpose(image, in_place=True)
+        profile = image.info.get("icc_profile")
+        image = _to_8_bits(image)
+        if not image.has_transparency_data:
+            return _to_srgb(image, profile)
+        image = image.convert("RGBA")
+        canvas = Image.new("RGB", image.size, "white")
+        canvas.paste(_to_srgb(image.convert("RGB"), profile), mask=image.getchannel("A"))
+        return canvas
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips deep greys at 255, which turns them white."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.asarray(image)
+    white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+    grey = np.nan_to_num(values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
+
+
+def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    if image.mode not in ("RGB", "CMYK", "L"):
+        image = image.convert("RGB")
+    if profile:
+        with suppress(ImageCms.PyCMSError):  # viewers ignore a profile that is damaged or does not fit
+            return ImageCms.profileToProfile(image, io.BytesIO(profile), _SRGB, outputMode="RGB") or image
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@contextmanager
+def _blaming(field: str) -> Iterator[None]:
+    try:
+        yield
+    except UnidentifiedImageError:
+        message = f"{field} is not a whole JPEG, PNG, WebP, AVIF, HEIC, GIF, BMP or TIFF picture."
+        raise RequestError(Reason.INVALID_IMAGE, message, field) from None
+    except Exception as error:  # each decoder has exceptions of its own
+        raise RequestError(Reason.INVALID_IMAGE, f"{field} cannot be decoded: {gist(error)}.", field) from None
