@@ -1,0 +1,79 @@
+"""Conversations in Redis or Valkey, which many machines can share. The logic is in store.lua."""
+
+import logging
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from redis import asyncio as redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import OutOfMemoryError, RedisError
+
+from vinotap_service.conversations import store
+from vinotap_service.conversations.records import FORMAT
+from vinotap_service.conversations.store import Head, Key, Snapshot, StoreOptions, Totals
+from vinotap_service.errors import StartupError, gist
+from vinotap_service.limits import MIB
+
+log = logging.getLogger(__name__)
+
+_PATIENCE: dict[str, Any] = {"socket_timeout": 4, "socket_connect_timeout": 2}
+
+
+class RedisStore:
+    def __init__(self, url: str, options: StoreOptions) -> None:
+        self._options = options
+        try:  # one retry replaces a connection that a restart of the server has closed
+            self._client = redis.Redis.from_url(url, retry=Retry(NoBackoff(), 1), **_PATIENCE)
+        except ValueError:
+            raise StartupError("--store must be a URL such as redis://host:6379/0.") from None
+        self._script = self._client.register_script(Path(__file__).with_name("store.lua").read_text())
+        self._inspected = False
+
+    async def read(self, key: Key, turn_id: str | None) -> Snapshot:
+        size, *found = await self._call("read", key, *filter(None, [turn_id]))
+        return Snapshot(_head(found[0]), size, *found[1:]) if found else Snapshot(Head(key.id), size)
+
+    async def append(self, key: Key, expected_version: str, head: Head, turn_id: str, turn: bytes) -> None:
+        limit = self._options.store_mb
+        outcome = await self._call("append", key, limit * MIB, expected_version, turn_id, turn, *head)
+        if outcome != b"ok":
+            raise store.conflict() if outcome == b"conflict" else store.full(limit)
+
+    async def delete(self, key: Key) -> bool:
+        return bool(await self._call("delete", key))
+
+    async def page(self, tenant: str, after: str, limit: int) -> list[Head]:
+        return list(map(_head, await self._call("page", Key(tenant, after), limit)))
+
+    async def sweep(self) -> Totals:
+        while not (totals := await self._call("sweep", Key("", ""))):
+            pass
+        await self._warn_unless_durable()
+        return Totals(*totals)
+
+    async def _warn_unless_durable(self) -> None:
+        if not self._inspected:
+            self._inspected = True
+            with suppress(RedisError):  # hosted servers keep their settings to themselves
+                wanted = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction"}
+                for name, value in wanted.items():
+                    if (await self._client.config_get(name)).get(name, value) != value:
+                        log.warning("The store can lose acknowledged turns unless it is set to `%s %s`", name, value)
+
+    async def _call(self, command: str, key: Key, *arguments: Any) -> Any:
+        try:
+            cutoff = time.time() - self._options.conversation_ttl
+            found, result = await self._script(args=[command, FORMAT, cutoff, *key, *arguments])
+        except RedisError as error:
+            is_full = isinstance(error, OutOfMemoryError) or "No space left" in str(error)
+            raise (store.out_of_room if is_full else store.unavailable)(f"{gist(error)} (--store)") from error
+        store.require_format(int(found))
+        return result
+
+
+def _head(fields: list[bytes]) -> Head:
+    name, version, turns, dropped, system, title, active_at = fields
+    return Head(name.decode(), version.decode(), int(turns), int(dropped), system, title.decode(), float(active_at))

@@ -1,0 +1,81 @@
+-- The conversation store in Redis or Valkey. A script runs as a whole, which makes each call atomic.
+--
+-- vinotap:totals          a hash of format, size_bytes and expired
+-- vinotap:active          each conversation's key, scored by its last turn's time
+-- vinotap:ids:TENANT      a tenant's conversation ids
+-- vinotap:c:N:TENANT:ID   a hash of the head's fields, size, tenant, turn:NUMBER and id:TURN_ID; N is TENANT's length
+local TOTALS, ACTIVE = 'vinotap:totals', 'vinotap:active'
+local HEAD = {'id', 'version', 'turns', 'dropped_turns', 'system', 'title', 'active_at'}
+local SWEEP_LIMIT = 1000
+local command, format, cutoff, tenant, id = unpack(ARGV, 1, 5)
+
+local function key_of(name) return 'vinotap:c:' .. #tenant .. ':' .. tenant .. ':' .. name end
+local function total(name) return tonumber(redis.call('HGET', TOTALS, name) or 0) end
+
+local function live_head(key)
+  local head = redis.call('HMGET', key, unpack(HEAD))
+  return head[1] and tonumber(head[7]) > tonumber(cutoff) and head
+end
+
+local function remove(key, expired)
+  local owner, name, size = unpack(redis.call('HMGET', key, 'tenant', 'id', 'size'))
+  redis.call('ZREM', ACTIVE, key)  -- first, since a script that begins by deleting may run on a full server
+  if not name then return 0 end
+  redis.call('DEL', key)
+  redis.call('ZREM', 'vinotap:ids:' .. owner, name)
+  redis.call('HINCRBY', TOTALS, 'size_bytes', -size)
+  redis.call('HINCRBY', TOTALS, 'expired', expired)
+  return 1
+end
+
+local key, commands = key_of(id), {}
+
+function commands.read(turn_id)
+  local head, turns = live_head(key), {}
+  if not head then return {total('size_bytes')} end
+  for number = (turn_id and head[4] or 0) + 1, tonumber(head[3]) do
+    table.insert(turns, redis.call('HGET', key, 'turn:' .. number))
+  end
+  local repeated = turn_id and redis.call('HGET', key, 'id:' .. turn_id)
+  return {total('size_bytes'), head, turns, repeated and redis.call('HGET', key, 'turn:' .. repeated)}
+end
+
+function commands.append(limit, expected, turn_id, turn, ...)
+  local new, old = {...}, live_head(key)
+  if old and old[2] == new[2] then return 'ok' end  -- the answer to this very call was lost
+  if (old and old[2] or '') ~= expected then return 'conflict' end
+  if total('size_bytes') + #turn > tonumber(limit) then return 'full' end
+  redis.call('HSET', TOTALS, 'format', format)  -- first, so that a full server refuses before anything is written
+  if not old then remove(key, 1) end
+  for index, name in ipairs(HEAD) do redis.call('HSET', key, name, new[index]) end
+  redis.call('HSET', key, 'tenant', tenant, 'turn:' .. new[3], turn, 'id:' .. turn_id, new[3])
+  redis.call('HINCRBY', key, 'size', #turn)
+  redis.call('HINCRBY', TOTALS, 'size_bytes', #turn)
+  redis.call('ZADD', ACTIVE, new[7], key)
+  redis.call('ZADD', 'vinotap:ids:' .. tenant, 0, id)
+  return 'ok'
+end
+
+function commands.delete()
+  return live_head(key) and remove(key, 0) or 0
+end
+
+function commands.page(limit)
+  local heads, after = {}, id
+  repeat
+    local names = redis.call('ZRANGEBYLEX', 'vinotap:ids:' .. tenant, '(' .. after, '+', 'LIMIT', 0, limit - #heads)
+    for _, name in ipairs(names) do
+      heads[#heads + 1], after = live_head(key_of(name)) or nil, name
+    end
+  until #names == 0 or #heads >= tonumber(limit)
+  return heads
+end
+
+function commands.sweep()
+  local old = redis.call('ZRANGEBYSCORE', ACTIVE, '-inf', cutoff, 'LIMIT', 0, SWEEP_LIMIT)
+  for _, name in ipairs(old) do remove(name, 1) end
+  return #old < SWEEP_LIMIT and {redis.call('ZCARD', ACTIVE), total('expired'), total('size_bytes')}
+end
+
+local found = redis.call('HGET', TOTALS, 'format') or format
+return {found, found == format and commands[command](unpack(ARGV, 6))}

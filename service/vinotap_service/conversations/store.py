@@ -1,0 +1,88 @@
+"""What a conversation store must do. Each method is atomic, and fails with a RequestError."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from vinotap_service.conversations.records import FORMAT
+from vinotap_service.errors import Reason, RequestError
+
+
+@dataclass(frozen=True, slots=True)
+class StoreOptions:
+    data_dir: Path
+    store: str | None = None
+    conversation_ttl: float = 7 * 24 * 3600
+    store_mb: int = 1024
+
+
+class Key(NamedTuple):
+    tenant: str
+    id: str
+
+
+class Head(NamedTuple):
+    """A conversation without its turns."""
+
+    id: str
+    version: str = ""  # random at each write, so that one deleted and begun anew never passes for the old one
+    turns: int = 0
+    dropped_turns: int = 0  # the oldest ones, which have left the prompt
+    system: bytes = b"[]"
+    title: str = ""
+    active_at: float = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    head: Head
+    store_bytes: int
+    turns: list[bytes] = field(default_factory=list)
+    repeated: bytes | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Totals:
+    live: int
+    expired: int
+    size_bytes: int
+
+
+class Store(Protocol):
+    async def read(self, key: Key, turn_id: str | None) -> Snapshot:
+        """For a new turn, the turns still in the prompt and any with its id. For None, all turns."""
+
+    async def append(self, key: Key, expected_version: str, head: Head, turn_id: str, turn: bytes) -> None:
+        """Returns once the turn is durable."""
+
+    async def delete(self, key: Key) -> bool: ...
+
+    async def page(self, tenant: str, after: str, limit: int) -> list[Head]: ...
+
+    async def sweep(self) -> Totals:
+        """Removes what has expired. The other methods only pass over it."""
+
+
+def conflict() -> RequestError:
+    message = "The conversation changed while this reply was made, so the turn was not stored. Send it again."
+    return RequestError(Reason.CONFLICT, message, "conversation_id")
+
+
+def full(limit_mb: int) -> RequestError:
+    message = (
+        f"The conversation store is at its limit of {limit_mb} MiB (--store-mb). Delete conversations, or raise it."
+    )
+    return RequestError(Reason.STORE_FULL, message)
+
+
+def out_of_room(why: object) -> RequestError:
+    return RequestError(Reason.STORE_FULL, f"The conversation store has no room left: {why}.")
+
+
+def unavailable(why: object) -> RequestError:
+    return RequestError(Reason.STORE_UNAVAILABLE, f"The conversation store cannot be used: {why}.")
+
+
+def require_format(found: int) -> None:
+    if found != FORMAT:
+        raise unavailable(f"it has format {found}, from a later release, and this one reads format {FORMAT}")
