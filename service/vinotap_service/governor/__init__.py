@@ -1,0 +1,1 @@
+"""Predicts what work will cost, and senses when to spend less."""

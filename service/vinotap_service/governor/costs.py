@@ -1,0 +1,93 @@
+"""What a step and a picture cost, learnt while serving."""
+
+import time
+from collections.abc import Iterable
+from operator import mul
+
+from vinotap_service.engine.job import FULL_RANK
+from vinotap_service.engine.pacing import Span
+from vinotap_service.engine.runner import Chunk, Runner
+
+_PACE_RATE, _SHAPE_RATE, _PICTURE_RATE = 0.1, 0.05, 0.3
+_TYPICAL_LENGTH = 256
+
+
+def _features(spans: Iterable[Span]) -> list[float]:
+    """A lone token, any other step, its sequences, its rows, and the attention of streams and of prompts."""
+    sequences = rows = stream_attention = prompt_attention = 0
+    for start, length in spans:
+        sequences, rows = sequences + 1, rows + length
+        if length == 1:
+            stream_attention += start
+        else:
+            prompt_attention += length * (start + length // 2)
+    return [rows == 1, rows > 1, sequences, rows, stream_attention, prompt_attention]
+
+
+class CostModel:
+    """Implements the engine's Costs. The engine's thread teaches it, and any thread may ask it.
+
+    A step is a weighted sum of features, with weights for each rank, times a pace that all ranks share. So when the
+    machine slows down, an idle rank does not come to look fast.
+    """
+
+    def __init__(self) -> None:
+        self.work_seconds = 0.0  # so far, without each step's overhead, as if all had run at full rank
+        self._weights: dict[int, list[float]] = {}
+        self._pace = 1.0
+        self._picture_token = 0.0
+
+    def probe(self, runner: Runner, rank: int) -> None:
+        """Gives a rank its first weights. It writes to block 0, so it must come before any request."""
+
+        def seconds(length: int) -> float:
+            times = []
+            for _ in range(3):  # the first run of a shape is slow
+                began = time.monotonic()
+                runner.run([Chunk([0] * length, 0, [0], 1, rank=rank)])
+                times.append(time.monotonic() - began)
+            return min(times)
+
+        lone, pair, block = seconds(1), seconds(2), seconds(runner.block_size)
+        row = max(block - pair, block / 4) / runner.block_size
+        # The attention's shares are those measured on a small Llama, and learning mends them.
+        self._weights[rank] = [
+            max(lone - row, lone / 2),
+            max(pair - 2 * row, pair / 2),
+            row / 4,
+            row,
+            row / 200,
+            row / 1400,
+        ]
+
+    def step(self, rank: int, spans: Iterable[Span]) -> float:
+        return self._pace * float(sum(map(mul, self._weights.get(rank, ()), _features(spans))))
+
+    def prompt(self, rank: int, start: int, length: int, step_tokens: int) -> float:
+        cuts = range(start, start + length, step_tokens)
+        return sum(self.step(rank, [(cut, min(step_tokens, start + length - cut))]) for cut in cuts)
+
+    def picture(self, tokens: int) -> float:
+        return self._picture_token * tokens
+
+    def summary(self, rank: int) -> tuple[float, float]:
+        """The seconds of one stream's token, and of one token of a prompt."""
+        return self.step(rank, [(_TYPICAL_LENGTH, 1)]), self.step(rank, [(0, _TYPICAL_LENGTH)]) / _TYPICAL_LENGTH
+
+    def observe_step(self, rank: int, spans: list[Span], seconds: float) -> None:
+        if rank not in self._weights:
+            return
+        features, weights, predicted = _features(spans), self._weights[rank], self.step(rank, spans)
+        surprise = min(max(seconds / predicted, 0.5), 2) - 1  # bounded, since one stall says little
+        # Each weight takes the blame by its share of the prediction, so none can turn negative.
+        shares = [self._pace * weight * feature / predicted for weight, feature in zip(weights, features, strict=True)]
+        self._weights[rank] = [
+            w * (1 + _SHAPE_RATE * share * surprise) for w, share in zip(weights, shares, strict=True)
+        ]
+        self._pace *= 1 + _PACE_RATE * surprise
+        self.work_seconds += self._pace * sum(map(mul, self._weights[FULL_RANK][2:], features[2:]))
+
+    def observe_picture(self, tokens: int, seconds: float) -> None:
+        known = self._picture_token or seconds / tokens
+        self._picture_token = known + _PICTURE_RATE * (seconds / tokens - known)
+        self.work_seconds += seconds
