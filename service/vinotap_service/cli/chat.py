@@ -1,0 +1,97 @@
+"""`vinotap chat`: a terminal client."""
+
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+import vinotap
+from vinotap.messages import Detail
+from vinotap.v1 import status_pb2
+from vinotap.v1.message_pb2 import Message, Part
+from vinotap_service.cli.security import client_tls
+from vinotap_service.cli.settings import Settings
+from vinotap_service.errors import StartupError
+from vinotap_service.keys import Keys
+from vinotap_service.serving.options import OPTION_NAMES
+
+_HELP = "/image FILE adds a picture to your next message, /reset starts over, /exit or Ctrl-D leaves."
+# A terminal would obey these, and a model can be talked into writing them.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def chat(settings: Settings, message: str | None, images: list[str], detail: Detail, system: str | None) -> int:
+    pictures = [_picture(source, detail) for source in images]
+    opening = [vinotap.system(system)] if system else []
+    history = list(opening)
+    options = {name: getattr(settings, name) for name in OPTION_NAMES}
+    options["enable_thinking"] = settings.enable_thinking or None  # unless asked for, as the service has it
+    failed = False
+    key = Keys(settings.api_key).any_key()
+    with vinotap.Client(settings.target, api_key=key, credentials=client_tls(settings)) as client:
+        _wait_for_model(client)
+        for line in _typed_lines() if message is None else [message]:
+            command, _, argument = line.partition(" ") if message is None else ("", "", "")
+            try:
+                if command in ("/exit", "/quit"):
+                    break
+                if command == "/reset":
+                    history, pictures = list(opening), []
+                elif command == "/image":
+                    pictures.append(_picture(argument.strip(), detail))
+                else:
+                    question, pictures = vinotap.user(*pictures, line), []
+                    history += [question, vinotap.assistant(_print_reply(client, [*history, question], options))]
+            except (vinotap.VinotapError, StartupError, UnicodeError) as error:
+                print(f"vinotap: {error}", file=sys.stderr)
+                failed = True
+    return int(failed)
+
+
+def _picture(source: str, detail: Detail) -> Part:
+    try:
+        return vinotap.image(str(Path(source).expanduser()) if source.startswith("~") else source, detail)
+    except OSError as error:
+        raise StartupError(f"Cannot read the picture {source}: {error.strerror}.") from None
+
+
+def _wait_for_model(client: vinotap.Client) -> None:
+    told = ""
+    try:
+        while (status := client.status(timeout=10)).state == status_pb2.STATE_LOADING:
+            if status.detail != told:
+                print(f"{(told := status.detail)} ...", file=sys.stderr)
+            time.sleep(0.5)
+    except vinotap.VinotapError as error:
+        if error.reason == "INVALID_API_KEY":
+            raise StartupError("The service needs a valid key; set --api-key.") from None
+        raise StartupError(f"No service answers at {client.target}; run `vinotap serve`, or set --target.") from None
+
+
+def _typed_lines() -> Iterator[str]:
+    if interactive := sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives input() line editing)
+        print(_HELP, file=sys.stderr)
+    with suppress(EOFError):
+        while True:
+            if line := input("> " if interactive else "").strip():
+                yield line
+
+
+def _print_reply(client: vinotap.Client, messages: list[Message], options: dict[str, Any]) -> str:
+    """The thought goes to standard error. Ctrl-C ends the reply and not the chat."""
+    reply, thinking = "", False
+    with suppress(KeyboardInterrupt), closing(client.generate(messages, **options)) as events:
+        for event in events:
+            reply += event.text
+            print(_CONTROL_CHARACTERS.sub("", event.reasoning), end="", file=sys.stderr, flush=True)
+            if thinking and event.text:
+                print("\n", file=sys.stderr)
+            thinking = bool(event.reasoning)
+            print(_CONTROL_CHARACTERS.sub("", event.text), end="", flush=True)
+    print()
+    return reply

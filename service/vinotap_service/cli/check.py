@@ -1,0 +1,135 @@
+"""`vinotap check`: proves a model on this machine, with the settings that it would be served with."""
+
+import asyncio
+import io
+import json
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from PIL import Image, ImageDraw, ImageFont
+
+from vinotap_service.cli.loading import load_served_model
+from vinotap_service.cli.service import new_service
+from vinotap_service.cli.settings import Settings
+from vinotap_service.errors import gist
+from vinotap_service.limits import MIB
+from vinotap_service.markup.calls import Tool, ToolCall
+from vinotap_service.prompt.grammar import OutputFormat
+from vinotap_service.prompt.messages import Message, Picture
+from vinotap_service.reply.events import Called, Done, Reasoning, Text
+from vinotap_service.serving.metrics import resident_bytes
+from vinotap_service.serving.options import SamplingOptions
+from vinotap_service.serving.request import RawPrompt, Request
+from vinotap_service.serving.service import Service
+
+_CITY = json.dumps(
+    {
+        "type": "object",
+        "properties": {"city": {"type": "string", "maxLength": 40}},
+        "required": ["city"],
+        "additionalProperties": False,
+    }
+)
+
+
+@dataclass
+class _Reply:
+    done: Done
+    text: str = ""
+    thought: str = ""
+    calls: list[ToolCall] = field(default_factory=list)
+
+
+def check(settings: Settings) -> int:
+    return asyncio.new_event_loop().run_until_complete(_check(replace(settings, reasoning_format="separate")))
+
+
+async def _check(settings: Settings) -> int:
+    service = new_service(settings)
+    service.serve(load_served_model(settings))
+    card = service.model.card
+    print(f"{card.id}: {card.family}, {card.parameters / 1e6:,.0f}M parameters in {card.weights}, {card.engine} engine")
+    print(f"on {card.device} in {card.precision}, with a context of {card.context_length} tokens\n")
+    trials: list[tuple[str, bool, Callable[[Service], Awaitable[tuple[bool, _Reply]]]]] = [
+        ("text", True, _text),
+        ("picture", card.vision, _picture),
+        ("thinking", card.thinking, _thinking),
+        ("tool call", card.tools, _tool_call),
+        ("schema", True, _schema),
+    ]
+    failed = False
+    for name, possible, trial in trials:
+        try:
+            passed, reply = await trial(service) if possible else (True, None)
+            line = (
+                f"{'passed' if passed else 'FAILED':<8} {_describe(reply)}" if reply else "skipped  the model lacks it"
+            )
+        except Exception as error:  # the other trials still have something to tell
+            passed, line = False, f"FAILED   {gist(error)}"
+        print(f"{name:<10} {line}", flush=True)
+        failed |= not passed
+    await _print_costs(service)
+    await service.stop()
+    return int(failed)
+
+
+async def _print_costs(service: Service) -> None:
+    prompt = RawPrompt(list(range(100, 100 + min(256, service.model.card.context_length // 2))))
+    timing = (await _ask(service, 64, prompts=[prompt], ignore_eos=True)).done.timing
+    reading = len(prompt.content) / timing.ttft_ms * 1000
+    print(f"\nspeed      {reading:.0f} tokens/s reading a prompt, {timing.tokens_per_second:.1f} tokens/s writing")
+    print(f"memory     {resident_bytes() // MIB} MiB resident")
+
+
+async def _text(service: Service) -> tuple[bool, _Reply]:
+    reply = await _ask(service, 32, **_question(service, "What is the capital of France?"))
+    return "Paris" in reply.text, reply
+
+
+async def _picture(service: Service) -> tuple[bool, _Reply]:
+    image, file = Image.new("RGB", (640, 480), "white"), io.BytesIO()
+    ImageDraw.Draw(image).text((320, 240), "731", fill="black", font=ImageFont.load_default(160), anchor="mm")
+    image.save(file, "PNG")
+    reply = await _ask(service, 48, **_question(service, Picture(file.getvalue()), "What number is written here?"))
+    return "731" in reply.text, reply
+
+
+async def _thinking(service: Service) -> tuple[bool, _Reply]:
+    question = _question(service, "What is 17 + 25?")
+    reply = await _ask(service, 768, **question, enable_thinking=True, reasoning_effort="low")
+    return bool(reply.thought) and "42" in reply.text, reply
+
+
+async def _tool_call(service: Service) -> tuple[bool, _Reply]:
+    """The model is left to choose, so that its own format is what gets tried."""
+    tool = Tool("get_weather", "Gets the current weather in a city.", _CITY)
+    reply = await _ask(service, 96, **_question(service, "What is the weather in Oslo now?"), tools=[tool])
+    return any(call.name == tool.name and "Oslo" in call.arguments for call in reply.calls), reply
+
+
+async def _schema(service: Service) -> tuple[bool, _Reply]:
+    question = _question(service, "Give the capital of France as JSON.")
+    reply = await _ask(service, 96, **question, output_format=OutputFormat("json_schema", _CITY))
+    return json.loads(reply.text).keys() == {"city"}, reply
+
+
+def _question(service: Service, *parts: str | Picture) -> dict[str, Any]:
+    if service.model.card.chat_template:
+        return {"messages": [Message("user", parts)], "template_variables": {"enable_thinking": False}}
+    return {"prompts": [RawPrompt(f"Q: What is the capital of Italy?\nA: Rome\nQ: {parts[-1]}\nA:")]}
+
+
+async def _ask(service: Service, max_tokens: int, **fields: Any) -> _Reply:
+    request = Request(options=SamplingOptions(max_tokens=max_tokens, temperature=0), **fields)
+    events = [event async for event, _ in service.generate(request)]
+    [done] = [event for event in events if isinstance(event, Done)]
+    text, thought = (
+        "".join(e.text for e in events if isinstance(e, Text) and type(e) is kind) for kind in (Text, Reasoning)
+    )
+    return _Reply(done, text, thought, [event.call for event in events if isinstance(event, Called)])
+
+
+def _describe(reply: _Reply) -> str:
+    said = " ".join(f"{call.name}({call.arguments})" for call in reply.calls) or reply.text
+    return f"{reply.done.timing.ttft_ms:>6.0f} ms to the first token  {said[:60]!r}"

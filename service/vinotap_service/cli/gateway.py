@@ -1,0 +1,58 @@
+"""`vinotap gateway`."""
+
+import logging
+import signal
+from dataclasses import replace
+from types import FrameType
+
+import uvicorn
+
+from vinotap_gateway.app import create_app
+from vinotap_gateway.options import GatewayOptions
+from vinotap_service import children
+from vinotap_service.cli import ports, security
+from vinotap_service.cli.observing import set_up_traces
+from vinotap_service.cli.settings import Settings
+from vinotap_service.limits import MIB
+
+log = logging.getLogger(__name__)
+
+_LARGEST_SOCKET_MESSAGE = 4 * MIB
+
+
+class _Server(uvicorn.Server):
+    async def on_tick(self, counter: int) -> bool:
+        if counter % 5 == 0:
+            children.pulse()
+        return await super().on_tick(counter)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if sig == signal.SIGINT:
+            self.config.timeout_graceful_shutdown = 3
+        super().handle_exit(signal.SIGTERM, frame)  # to uvicorn, a second SIGINT means skipping the clean-up
+
+
+def run_gateway(settings: Settings) -> int:
+    listener = ports.listen(settings.host, settings.http_port, "--http-port")
+    security.server_tls(settings)  # for its errors
+    options = settings.part(GatewayOptions)
+    options = options if ports.is_loopback(settings.host) else replace(options, allow_host=("*",))
+    send_last_spans = set_up_traces(settings.otlp_endpoint, "gateway")
+    config = uvicorn.Config(
+        create_app(options, security.read_keys(settings, settings.http_port), security.client_tls(settings)),
+        log_config=None,
+        access_log=False,
+        timeout_keep_alive=75,  # outlasts the pools of clients, which would otherwise race with its closing
+        timeout_graceful_shutdown=int(settings.grace_period) + 3,
+        ws_max_size=min(_LARGEST_SOCKET_MESSAGE, settings.max_request_mb * MIB),
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+    )
+    server = _Server(config)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, server.handle_exit)  # uvicorn raises the signal again once it has stopped
+    url = f"{'https' if settings.tls_cert else 'http'}://{ports.address(settings.host, settings.http_port)}"
+    log.info("The gateway is at %s, and its OpenAI API at %s/v1", url, url)
+    server.run([listener])
+    send_last_spans()
+    return 0

@@ -1,0 +1,1 @@
+"""The gRPC API. Protobuf types go no further than this package."""

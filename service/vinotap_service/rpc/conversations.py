@@ -1,0 +1,87 @@
+"""ConversationService."""
+
+import asyncio
+import time
+from dataclasses import asdict
+from datetime import UTC, datetime
+
+import vinotap
+from vinotap.messages import image_url
+from vinotap.v1 import conversation_pb2 as pb
+from vinotap.v1 import conversation_pb2_grpc, message_pb2
+from vinotap_service.conversations import records
+from vinotap_service.conversations.store import Head, Key, Snapshot
+from vinotap_service.errors import Reason, RequestError
+from vinotap_service.prompt.messages import Message, Picture
+from vinotap_service.rpc.calls import handling
+from vinotap_service.rpc.errors import Context
+from vinotap_service.serving.options import require_range
+from vinotap_service.serving.service import Service
+
+_DEFAULT_PAGE, _LARGEST_PAGE = 100, 1000
+
+
+class ConversationServicer(conversation_pb2_grpc.ConversationServiceServicer):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def GetConversation(self, request: pb.GetConversationRequest, context: Context) -> pb.GetConversationResponse:
+        async with handling("GetConversation", context, self._service) as caller:
+            known = await self._service.store.read(Key(caller.tenant, request.conversation_id), None)
+            if not known.head.turns:
+                message = "There is no such conversation. It may have expired or been deleted."
+                raise RequestError(Reason.NOT_FOUND, message, "conversation_id")
+            return await asyncio.to_thread(_whole, known)
+
+    async def ListConversations(
+        self, request: pb.ListConversationsRequest, context: Context
+    ) -> pb.ListConversationsResponse:
+        async with handling("ListConversations", context, self._service) as caller:
+            require_range("page_size", size := request.page_size or _DEFAULT_PAGE, 1, _LARGEST_PAGE)
+            heads = await self._service.store.page(caller.tenant, request.page_token, size + 1)
+            token = heads[size - 1].id if len(heads) > size else ""
+            return pb.ListConversationsResponse(conversations=map(_summary, heads[:size]), next_page_token=token)
+
+    async def DeleteConversation(
+        self, request: pb.DeleteConversationRequest, context: Context
+    ) -> pb.DeleteConversationResponse:
+        async with handling("DeleteConversation", context, self._service) as caller:
+            deleted = await self._service.store.delete(Key(caller.tenant, request.conversation_id))
+            return pb.DeleteConversationResponse(deleted=deleted)
+
+
+def _whole(known: Snapshot) -> pb.GetConversationResponse:
+    system, turns = records.read_messages(known.head.system), map(records.read_turn, known.turns)
+    return pb.GetConversationResponse(
+        conversation=_summary(known.head), system=map(_message, system), turns=map(_turn, turns)
+    )
+
+
+def _summary(head: Head) -> pb.Conversation:
+    summary = pb.Conversation(
+        id=head.id, turns=head.turns, title=head.title, idle_seconds=max(time.time() - head.active_at, 0)
+    )
+    summary.last_active.FromDatetime(datetime.fromtimestamp(head.active_at, UTC))
+    return summary
+
+
+def _turn(turn: records.Turn) -> pb.Turn:
+    messages, reply = map(_message, turn.messages), _message(turn.reply)
+    return pb.Turn(id=turn.id, messages=messages, reply=reply, stopped=turn.finish == "cancelled")
+
+
+def _message(message: Message) -> message_pb2.Message:
+    return message_pb2.Message(
+        role=message_pb2.Role.Value(f"ROLE_{message.role.upper()}"),
+        content=map(_part, message.content),
+        name=message.name,
+        tool_calls=[message_pb2.ToolCall(**asdict(call)) for call in message.tool_calls],
+        tool_call_id=message.tool_call_id,
+        reasoning=message.reasoning,
+    )
+
+
+def _part(part: str | Picture) -> message_pb2.Part:
+    if isinstance(part, str):
+        return message_pb2.Part(text=part)
+    return vinotap.image(part.source, part.detail) if isinstance(part.source, bytes) else image_url(part.source)

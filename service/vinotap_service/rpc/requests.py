@@ -1,0 +1,188 @@
+"""Protobuf requests to the service's own types."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal, TypeVar
+
+from google.protobuf import struct_pb2
+
+from vinotap.v1 import budget_pb2, entropy_pb2, generation_pb2, message_pb2
+from vinotap_service.errors import invalid, over_limit
+from vinotap_service.limits import Limits
+from vinotap_service.markup.calls import Tool, ToolCall
+from vinotap_service.prompt.grammar import OutputFormat
+from vinotap_service.prompt.messages import Detail, Message, Picture, Role
+from vinotap_service.serving.entropy import EntropyOptions
+from vinotap_service.serving.options import OPTION_NAMES, SamplingOptions
+from vinotap_service.serving.request import RawPrompt, Request, Wishes
+
+Name = TypeVar("Name")
+
+_ROLES: dict[int, Role] = {
+    message_pb2.ROLE_SYSTEM: "system",
+    message_pb2.ROLE_USER: "user",
+    message_pb2.ROLE_ASSISTANT: "assistant",
+    message_pb2.ROLE_TOOL: "tool",
+}
+_DETAILS: dict[int, Detail] = {
+    message_pb2.IMAGE_DETAIL_UNSPECIFIED: "auto",
+    message_pb2.IMAGE_DETAIL_AUTO: "auto",
+    message_pb2.IMAGE_DETAIL_LOW: "low",
+    message_pb2.IMAGE_DETAIL_HIGH: "high",
+}
+_TOOL_MODES: dict[int, Literal["auto", "none", "required"]] = {
+    generation_pb2.TOOL_MODE_UNSPECIFIED: "auto",
+    generation_pb2.TOOL_MODE_AUTO: "auto",
+    generation_pb2.TOOL_MODE_NONE: "none",
+    generation_pb2.TOOL_MODE_REQUIRED: "required",
+}
+_POWER_MODES: dict[int, str] = {
+    budget_pb2.POWER_MODE_UNSPECIFIED: "balanced",
+    budget_pb2.POWER_MODE_BALANCED: "balanced",
+    budget_pb2.POWER_MODE_ECO_BATTERY: "eco-battery",
+    budget_pb2.POWER_MODE_MAX_PERF: "max-perf",
+}
+_EFFORTS: dict[int, str | None] = {
+    value: name.removeprefix("REASONING_EFFORT_").lower() if value else None
+    for name, value in generation_pb2.ReasoningEffort.items()
+}
+
+
+def read_generate(request: generation_pb2.GenerateRequest, limits: Limits) -> Request:
+    _require_one_input(bool(request.messages), request.HasField("prompt"), bool(request.prompts))
+    # Lists are counted before they are read, so that a huge one is refused quickly.
+    _require_at_most(request.prompts, "prompts", limits.max_prompts, "--max-prompts")
+    _require_at_most(request.stop, "stop", limits.max_stop_strings, "--max-stop-strings")
+    prompts = [_prompt(prompt, f"prompts[{index}]") for index, prompt in enumerate(request.prompts)]
+    options = {name: value for name, value in _given(request).items() if name in OPTION_NAMES}
+    return replace(
+        _chat(request, limits),
+        prompts=[RawPrompt(request.prompt)] if request.HasField("prompt") else prompts,
+        options=SamplingOptions(**options),
+        logit_bias=dict(request.logit_bias),
+        seed=request.seed if request.HasField("seed") else None,
+        n=request.n if request.HasField("n") else 1,
+        stop=tuple(request.stop),
+        logprobs=request.logprobs,
+        top_logprobs=request.top_logprobs,
+        echo=request.echo,
+        ignore_eos=request.ignore_eos,
+        prediction=request.prediction,
+        tool_mode="required"
+        if request.tool_choice.HasField("name")
+        else _known(_TOOL_MODES, request.tool_choice.mode, "tool_choice"),
+        tool_name=request.tool_choice.name,
+        parallel_tool_calls=request.parallel_tool_calls or not request.HasField("parallel_tool_calls"),
+        output_format=_output_format(request.output_format),
+        reasoning_effort=_known(_EFFORTS, request.reasoning_effort, "reasoning_effort"),
+        model=request.model,
+        conversation_id=request.conversation_id,
+        turn_id=request.turn_id,
+        entropy=_entropy(request.future_entropy) if request.HasField("future_entropy") else None,
+        wishes=_wishes(request.budget),
+    )
+
+
+def _wishes(budget: budget_pb2.Budget) -> Wishes:
+    given = _given(budget)
+    given["power_mode"] = _known(_POWER_MODES, budget.power_mode, "power_mode")
+    return Wishes(**given)
+
+
+def _given(message: Any) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields()}
+
+
+def _entropy(message: entropy_pb2.FutureEntropy) -> EntropyOptions:
+    return EntropyOptions(**_given(message) | _given(message.wave) | {"wave": message.HasField("wave")})
+
+
+def read_tokenize(request: generation_pb2.TokenizeRequest, limits: Limits) -> Request:
+    _require_one_input(bool(request.messages), request.HasField("prompt"))
+    return replace(_chat(request, limits), prompts=[] if request.messages else [RawPrompt(request.prompt)])
+
+
+def _chat(request: generation_pb2.GenerateRequest | generation_pb2.TokenizeRequest, limits: Limits) -> Request:
+    _require_at_most(request.tools, "tools", limits.max_tools, "--max-tools")
+    return Request(
+        messages=_messages(request.messages, limits),
+        tools=[Tool(tool.name, tool.description, tool.parameters, tool.strict) for tool in request.tools],
+        enable_thinking=request.enable_thinking if request.HasField("enable_thinking") else None,
+        template_variables=_plain(struct_pb2.Value(struct_value=request.chat_template_kwargs)),
+    )
+
+
+def _plain(value: struct_pb2.Value) -> Any:
+    match kind := value.WhichOneof("kind"):
+        case "struct_value":
+            return {key: _plain(item) for key, item in value.struct_value.fields.items()}
+        case "list_value":
+            return [_plain(item) for item in value.list_value.values]
+        case "number_value" if value.number_value.is_integer():
+            return int(value.number_value)  # protobuf has only floats, and a template would print "3.0"
+        case None | "null_value":
+            return None
+        case _:
+            return getattr(value, kind)
+
+
+def _output_format(output: generation_pb2.OutputFormat) -> OutputFormat | None:
+    match kind := output.WhichOneof("kind"):
+        case "json_object" if output.json_object:
+            return OutputFormat("json_schema", '{"type": "object"}')
+        case "json_schema" | "regex":
+            return OutputFormat(kind, getattr(output, kind))
+        case "choice":
+            return OutputFormat(kind, tuple(output.choice.values))
+    return None
+
+
+def _known(names: Mapping[int, Name], value: int, field: str) -> Name:
+    if value not in names:
+        raise invalid(field, f"has the unknown value {value}")
+    return names[value]
+
+
+def _require_one_input(*given: bool) -> None:
+    if not any(given):
+        raise invalid("messages", "is empty; send at least one message, or a prompt")
+    if sum(given) > 1:
+        raise invalid("prompt", "cannot be combined with another input; send only one of messages, prompt and prompts")
+
+
+def _require_at_most(items: Sequence[object], field: str, limit: int, flag: str) -> None:
+    if len(items) > limit:
+        raise over_limit(field, f"{len(items)} entries", limit, flag)
+
+
+def _prompt(prompt: generation_pb2.Prompt, field: str) -> RawPrompt:
+    return RawPrompt(list(prompt.tokens.ids) if prompt.HasField("tokens") else prompt.text, field)
+
+
+def _messages(messages: Sequence[message_pb2.Message], limits: Limits) -> list[Message]:
+    _require_at_most(messages, "messages", limits.max_messages, "--max-messages")
+    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def _message(message: message_pb2.Message, field: str) -> Message:
+    if message.role not in _ROLES:
+        raise invalid(f"{field}.role", "must be ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT or ROLE_TOOL")
+    if message.tool_calls and message.role != message_pb2.ROLE_ASSISTANT:
+        raise invalid(f"{field}.tool_calls", "belongs in an assistant's message only")
+    return Message(
+        _ROLES[message.role],
+        tuple(_part(part, f"{field}.content[{index}]") for index, part in enumerate(message.content)),
+        message.name,
+        tuple(ToolCall(call.id, call.name, call.arguments) for call in message.tool_calls),
+        message.tool_call_id,
+        message.reasoning,
+    )
+
+
+def _part(part: message_pb2.Part, field: str) -> str | Picture:
+    if part.HasField("text"):
+        return part.text
+    if part.image.WhichOneof("source") is None:
+        raise invalid(field, "must hold text, or an image with data or a url")
+    source = part.image.url if part.image.HasField("url") else part.image.data
+    return Picture(source, _known(_DETAILS, part.image.detail, f"{field}.detail"), field)
