@@ -1,0 +1,1 @@
+"""Translates HTTP into gRPC. It holds no model logic and no state."""

@@ -1,0 +1,24 @@
+"""The gateway's settings, each named after its flag."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+
+@dataclass(frozen=True, slots=True)
+class GatewayOptions:
+    target: tuple[str, ...]
+    cors_origin: tuple[str, ...]
+    keep_alive: float
+    max_request_mb: int
+    max_json_depth: int
+    progress_timeout: float
+    max_messages: int
+    max_values: int
+    allow_host: tuple[str, ...]
+    no_ui: bool
+
+
+class Keys(Protocol):
+    def tenant_of(self, authorization: str) -> str | None: ...
+
+    def any_key(self) -> str | None: ...

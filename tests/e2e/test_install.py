@@ -1,0 +1,100 @@
+"""The packages, installed outside the checkout."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.support.api import HttpApi, picture, user
+from tests.support.needs import ROOT
+from tests.support.pictures import NUMBER_QUESTION, number_png
+from tests.support.servers import Server, run_vinotap
+
+# Runs at the start of every Python process. It notes, and prevents, any attempt to reach past loopback.
+WATCHDOG = """
+import sys
+
+def watch(event, arguments):
+    host = None
+    if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = arguments[0]
+    reporting = event == "import" and arguments[0] == "openvino_telemetry" and arguments[0] not in sys.modules
+    if reporting or host not in (None, "127.0.0.1", "localhost"):
+        with open(__file__ + ".log", "a") as log:
+            print(event, arguments[:2], file=log)
+        raise OSError("blocked by the test")
+
+sys.addaudithook(watch)
+"""
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture
+def watched(tmp_path):
+    """Variables under which OpenVINO would report usage, and which record it if anything tries."""
+    (tmp_path / "watch").mkdir()
+    (tmp_path / "watch/sitecustomize.py").write_text(WATCHDOG)
+    log = tmp_path / "watch/sitecustomize.py.log"
+    yield {"PYTHONPATH": tmp_path / "watch", "CI": None}
+    assert not log.exists(), log.read_text()
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The files that git would take from the working tree, committed to a repository of their own."""
+    copy = tmp_path_factory.mktemp("repository")
+    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).is_file():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, copy / name)
+    run("git", "init", cwd=copy)
+    run("git", "add", ".", cwd=copy)
+    run("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "-m", "test", cwd=copy)
+    return copy
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_vinotap_serves_offline_without_torch(source, repository, watched, vision_server, tmp_path):
+    venv = tmp_path / "venv"
+    run(sys.executable, "-m", "venv", "--without-pip", venv)
+    # It borrows the gigabytes of dependencies. Their .pth files, which point at the checkout, are not read.
+    packages = Path(sysconfig.get_path("purelib", vars={"base": venv}))
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    requirement = f"git+file://{repository}"
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, repository)
+        [requirement] = tmp_path.glob("*.whl")
+    python = venv / "bin/python"
+    run(python, "-m", "pip", "install", "--no-build-isolation", "--no-deps", "--ignore-installed", requirement)
+    where = "import vinotap as a, vinotap_gateway as b, vinotap_service as c; print(*a.__path__+b.__path__+c.__path__)"
+    assert {Path(path).parent for path in run(python, "-c", where, cwd=tmp_path).split()} == {packages}
+
+    with Server(executable=venv / "bin/vinotap", cwd=tmp_path, **watched) as server:
+        assert "906" in HttpApi(server.ready()).ask([user(picture(number_png(906)), NUMBER_QUESTION)]).text
+        libraries = [" ".join(one.path for one in process.memory_maps()) for process in server.processes()]
+    assert sorted("libopenvino" in mapped for mapped in libraries) == [False, False, True]
+    assert not any("libtorch" in mapped for mapped in libraries)
+
+
+def test_the_converter_sends_nothing(tiny_checkpoint, watched, tmp_path):
+    result = run_vinotap("prepare", tiny_checkpoint, "--cache-dir", tmp_path, **watched)
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_client_installs_alone(repository, text_server, tmp_path):
+    run(sys.executable, "-m", "venv", tmp_path)
+    python = tmp_path / "bin/python"
+    run(python, "-m", "pip", "install", "-c", ROOT / "constraints.txt", repository / "clients/python")
+    assert not {"numpy", "openvino", "fastapi"} & set(run(python, "-m", "pip", "list").split())
+    ask = f"vinotap.Client('{text_server.target}').generate_unary('One, two,', max_tokens=1, temperature=0)"
+    assert run(python, "-c", f"import vinotap; print({ask}.choices[0].text)", cwd=tmp_path) == " three\n"

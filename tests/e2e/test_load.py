@@ -1,0 +1,143 @@
+"""A full cache, a full queue, and callers who leave."""
+
+import json
+import socket
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+
+import grpc
+import pytest
+
+import vinotap
+from tests.support.api import HttpApi
+from tests.support.models import PROSE
+from tests.support.servers import wait_for
+from vinotap.v1 import generation_pb2, generation_pb2_grpc
+
+ENDLESS = {"ignore_eos": True, "temperature": 0}
+
+
+@contextmanager
+def grpc_call(server, stream, **fields):
+    request = generation_pb2.GenerateRequest(**fields)
+    with grpc.insecure_channel(server.target) as channel:
+        stub = generation_pb2_grpc.GenerationServiceStub(channel)
+        call = (
+            stub.Generate(request)
+            if stream
+            else stub.GenerateUnary.future(generation_pb2.GenerateUnaryRequest(request=request))
+        )
+        yield
+        call.cancel()
+
+
+@contextmanager
+def http_call(server, stream, **fields):
+    body = json.dumps({"stream": stream, **fields}).encode()
+    with socket.create_connection(("127.0.0.1", server.http_port)) as connection:
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+        connection.sendall(head.encode() + body)
+        yield
+
+
+each_way = pytest.mark.parametrize("call", [grpc_call, http_call])
+streamed_or_not = pytest.mark.parametrize("stream", [True, False])
+
+
+@each_way
+@streamed_or_not
+def test_leaving_during_the_reply(text_server, call, stream):
+    before, left = text_server.metric("generated_tokens_total"), text_server.metric("cancellations_total")
+    with call(text_server, stream, prompt="Once", n=2, **ENDLESS):
+        wait_for(lambda: text_server.metric("generated_tokens_total") > before + 4)
+    text_server.wait_until_idle()  # left running, it would take minutes
+    assert text_server.metric("cancellations_total") == left + 1
+    text_server.assert_serving()
+
+
+@each_way
+@streamed_or_not
+def test_leaving_during_the_prompt(text_server, call, stream):
+    prompt = f"{uuid.uuid4()} {PROSE[:30_000]}"
+    with call(text_server, stream, prompt=prompt, **ENDLESS):
+        wait_for(lambda: text_server.load().running)
+    text_server.wait_until_idle()
+    # What the cache holds of the prompt shows how far the work went.
+    before = text_server.metric("cached_tokens_total"), text_server.metric("prompt_tokens_total")
+    with call(text_server, stream, prompt=prompt, **ENDLESS):
+        wait_for(lambda: text_server.metric("prompt_tokens_total") > before[1])
+    assert text_server.metric("cached_tokens_total") - before[0] <= 4 * 256
+    text_server.assert_serving()
+
+
+@each_way
+@streamed_or_not
+def test_leaving_while_queued_behind_a_full_cache(cramped_server, call, stream):
+    begun = cramped_server.metric("queue_wait_seconds_count")
+    with grpc_call(cramped_server, True, prompt=" a" * 400, **ENDLESS):
+        wait_for(lambda: cramped_server.metric("queue_wait_seconds_count") > begun)
+        with call(cramped_server, stream, prompt=" b" * 400, **ENDLESS):
+            wait_for(lambda: cramped_server.load().waiting)
+        wait_for(lambda: not cramped_server.load().waiting)
+    cramped_server.wait_until_idle()
+    assert cramped_server.metric("queue_wait_seconds_count") == begun + 1
+    cramped_server.assert_serving()
+
+
+def test_a_deadline_stops_the_work(text_server):
+    before = text_server.metric("timeouts_total")
+    with pytest.raises(vinotap.VinotapError) as caught:
+        list(text_server.client.generate("Once", timeout=0.5, **ENDLESS))
+    assert caught.value.code is grpc.StatusCode.DEADLINE_EXCEEDED
+    text_server.wait_until_idle()
+    assert text_server.metric("timeouts_total") == before + 1
+
+
+def test_dropping_the_clients_generator_cancels(text_server):
+    for event in text_server.client.generate("Once", **ENDLESS):
+        if event.text:
+            break
+    text_server.assert_serving()
+
+
+def test_past_max_requests_callers_are_refused_at_once(cramped):
+    server = cramped.server
+    with ExitStack() as calls:
+        for _ in range(4):
+            next(calls.enter_context(closing(server.client.generate("Once", **ENDLESS))))
+        refusal = cramped.refusal("Hi")
+        assert (refusal.status, refusal.code) == (429, "overloaded")
+        assert server.http.post("/v1/completions", json={"prompt": "Hi"}).headers["retry-after"] == "1"
+        assert server.health() == "ok"
+        [replica] = server.http.get("/pool/status").json()["replicas"]
+        assert replica["running"] + replica["waiting"] == 4
+
+
+def test_a_full_cache_recomputes_and_corrupts_nothing(cramped_server):
+    def ask(prompt):
+        return HttpApi(cramped_server).ask(prompt, max_tokens=40, ignore_eos=True).text
+
+    # Each fits 5 blocks at first and then needs 6 or 7, of 22.
+    prompts = [
+        f"{word}: " + " ".join(map(str, range(100 * index + 100, 100 * index + 139)))
+        for index, word in enumerate("abcd")
+    ]
+    before = cramped_server.metric("preemptions_total")
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(ask, prompts))
+    assert cramped_server.metric("preemptions_total") > before
+    assert together == [ask(prompt) for prompt in prompts]
+
+
+def test_a_request_without_max_tokens_keeps_nobody_out(cramped_server):
+    with closing(cramped_server.client.generate("Once", **ENDLESS)) as endless:
+        next(event for event in endless if event.text)
+        assert HttpApi(cramped_server).ask(" a" * 300, max_tokens=2).finish == "length"
+        assert cramped_server.load().running == 1
+    cramped_server.assert_serving()
+
+
+def test_a_silent_stream_sends_comments(cramped_server):
+    body = {"prompt": f"{uuid.uuid4()} {PROSE[:2000]}", "max_tokens": 1, "stream": True}
+    assert cramped_server.http.post("/v1/completions", json=body).text.startswith(": keep-alive\n\n")
