@@ -1,0 +1,32 @@
+"""What can be checked without Docker or Kubernetes."""
+
+import tomllib
+
+import dockerfile
+import kubernetes_validate
+import yaml
+
+from tests.support.needs import ROOT
+from vinotap_service.cli.main import build_parser
+
+
+def test_the_manifests_follow_kubernetes_schemas_and_use_real_flags():
+    documents = list(yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text()))
+    for document in documents:
+        kubernetes_validate.validate(document, "1.33", strict=True)
+    pods = [document["spec"]["template"]["spec"] for document in documents if document["kind"] == "Deployment"]
+    commands = [build_parser().parse_args(pod["containers"][0]["args"]) for pod in pods]
+    assert [command.command for command in commands] == ["service", "gateway"]
+    assert all(
+        pod["terminationGracePeriodSeconds"] > 10 + int(one.grace_period)
+        for pod, one in zip(pods, commands, strict=True)
+    )
+
+
+def test_the_dockerfile_parses_and_copies_what_exists():
+    steps = dockerfile.parse_file(str(ROOT / "deploy/Dockerfile"))  # Docker's own parser
+    assert {step.cmd.lower() for step in steps} <= set(dockerfile.all_cmds())
+    copied = [path for step in steps if step.cmd == "COPY" for path in step.value[:-1]]
+    assert [path for path in copied if not (ROOT / path).exists()] == []
+    wheel = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
+    assert all(package.startswith(tuple(copied)) for package in wheel["packages"])
