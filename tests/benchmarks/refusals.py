@@ -1,0 +1,62 @@
+"""How long input past each limit takes to refuse, and the memory that this takes."""
+
+import json
+import threading
+import time
+from contextlib import suppress
+
+import grpc
+
+from tests.benchmarks.report import section, show
+from tests.support.api import picture, tool, user
+from tests.support.pictures import png_claiming
+from tests.support.servers import Server
+
+MOST = 63 * 2**20
+HELLO = {"messages": [user("Hi")]}
+
+
+def bodies():
+    yield "request size", b" " * (65 * 2**20)
+    yield "values", b'{"x": [' + b"0," * (MOST // 2) + b"0]}"
+    yield "JSON depth", b'{"x": ' + b"[" * 900_000
+    for name, body in {
+        "context, by 8 MiB of text": {"messages": [user("a " * 2**22)]},
+        "context, by 63 MiB": {"messages": [user("a " * (MOST // 2 - 100))]},
+        "messages": {"messages": [{"role": "user"}] * 35_000},
+        "stop strings": {**HELLO, "stop": ["a"] * 900_000},
+        "tools": {**HELLO, "tools": [tool("a")] * 9000},
+        "n": {**HELLO, "n": 10**9},
+        "pictures": {"messages": [user(*[picture(b"x")] * 18_000)]},
+        "megapixels": {"messages": [user(picture(png_claiming(60_000, 60_000)))]},
+    }.items():
+        yield name, json.dumps(body).encode()
+
+
+def past_each_limit(rounds):
+    section("Refusing input that is far past a limit")
+    with Server() as server, grpc.insecure_channel(server.target) as channel:
+        processes, memory, over = server.ready().processes(), [], threading.Event()
+
+        def watch():
+            while not over.wait(0.01):
+                memory.append(sum(process.memory_info().rss for process in processes) / 1e6)
+
+        def over_http(body):
+            assert server.http.post("/v1/chat/completions", content=body).status_code in (400, 413)
+
+        def over_grpc(payload):
+            with suppress(grpc.RpcError):
+                raise AssertionError(list(channel.unary_stream("/vinotap.v1.GenerationService/Generate")(payload)))
+
+        def seconds(send, content):
+            start = time.perf_counter()
+            send(content)
+            return time.perf_counter() - start
+
+        threading.Thread(target=watch, daemon=True).start()
+        for name, body in bodies():
+            show(name, [seconds(over_http, body) for _ in range(rounds)], "s")
+        show("values, over gRPC", [seconds(over_grpc, b"\x0a\x00" * (MOST // 2)) for _ in range(rounds)], "s")
+        over.set()
+    show("the most memory above that at the start", [max(memory) - memory[0]], "MB")
