@@ -41,7 +41,7 @@ def cramped_server():
     flags = (
         "--kv-cache-mb 16 --max-requests 4 --max-request-mb 1 --max-messages 5 --max-json-depth 8 --max-n 4 "
         "--max-stop-strings 2 --max-prompts 9 --max-tools 1 --max-tokenize-tokens 100 --step-tokens 32 "
-        "--keep-alive 0.05 "
+        "--keep-alive 0.05 --max-buffered-mb 1 "
         "--temperature 0 --model-name cramped --cors-origin https://app.example --cors-origin null"
     )
     with Server(TEXT_MODEL, *flags.split()) as server:

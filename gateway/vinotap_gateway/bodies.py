@@ -8,14 +8,13 @@ from fastapi import FastAPI, Request
 from pydantic import BaseModel, ValidationError, model_validator
 from pydantic_core import from_json
 
+from vinotap_gateway import sizes
 from vinotap_gateway.context import options_of
 from vinotap_gateway.errors import ApiError
 from vinotap_gateway.options import GatewayOptions
 
 Model = TypeVar("Model", bound=BaseModel)
 
-_SMALL_BODY_BYTES = 64 * 1024
-_OBJECT_WEIGHT = 25
 _SCHEMAS: dict[str, Any] = {}
 
 
@@ -40,34 +39,27 @@ async def read_body(request: Request, model: type[Model]) -> Model:
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if "origin" in request.headers and media_type != "application/json":
         raise ApiError(415, "unsupported_media_type", "A request from a web page needs Content-Type: application/json.")
-    return await parse_body(await request.body(), model, options_of(request))
+    # It comes whole from GuardRequests. `request.body()` would copy it, and keep it to the reply's end.
+    return await parse_body((await request.receive()).pop("body"), model, options_of(request))
 
 
 async def parse_body(body: bytes, model: type[Model], options: GatewayOptions) -> Model:
-    if len(body) <= _SMALL_BODY_BYTES:
+    if len(body) <= sizes.SMALL_BODY_BYTES:
         return _parse(body, model, options)
     return await asyncio.to_thread(_parse, body, model, options)
 
 
 def _parse(body: bytes, model: type[Model], options: GatewayOptions) -> Model:
-    # Counted before parsing, which takes thirty times a small value's size in memory.
-    if body.count(b",") + body.count(b"[") + _OBJECT_WEIGHT * body.count(b"{") > options.max_values:
-        raise ApiError(400, "limit_exceeded", f"The request has more than {options.max_values} values (--max-values).")
-    max_depth = options.max_json_depth
-    too_deep = ApiError(400, "limit_exceeded", f"The JSON is nested deeper than {max_depth} (--max-json-depth).")
+    sizes.require_few_values(body, options)
     try:
         data = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:
         if "recursion limit" in str(error):
-            raise too_deep from None
+            raise sizes.too_deep(options) from None
         raise ApiError(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
     if not isinstance(data, dict):
         raise ApiError(400, "invalid_json", "The body must be a JSON object.")
-    if isinstance(messages := data.get("messages"), list) and len(messages) > options.max_messages:
-        message = f"messages has {len(messages)} entries, and the limit is {options.max_messages} (--max-messages)."
-        raise ApiError(400, "limit_exceeded", message, "messages")
-    if _depth(data) > max_depth:
-        raise too_deep
+    sizes.require_within(data, options)
     try:
         return model.model_validate(data)
     except ValidationError as error:
@@ -75,14 +67,6 @@ def _parse(body: bytes, model: type[Model], options: GatewayOptions) -> Model:
         param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"])[1:200]
         problem = first["msg"].removeprefix("Value error, ")[:300]
         raise ApiError(400, "invalid_value", f"{param}: {problem}.", param) from None
-
-
-def _depth(data: dict[str, Any]) -> int:
-    depth, level = 0, list[Any]([data])
-    while level:
-        children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
-        depth, level = depth + 1, [child for child in children if isinstance(child, dict | list)]
-    return depth
 
 
 def documented(model: type[BaseModel]) -> dict[str, Any]:

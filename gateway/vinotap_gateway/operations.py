@@ -18,6 +18,12 @@ _STATES = {status_pb2.STATE_READY: "ok", status_pb2.STATE_LOADING: "loading", st
 _RETRY = {"Retry-After": "5"}
 
 
+@router.head("/", include_in_schema=False)
+async def heartbeat() -> Response:
+    """Ollama's command line asks this before anything else."""
+    return Response()
+
+
 @router.head("/health", include_in_schema=False)
 @router.get("/health")
 async def health(request: Request) -> Response:

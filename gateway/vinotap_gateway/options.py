@@ -10,9 +10,13 @@ class GatewayOptions:
     cors_origin: tuple[str, ...]
     keep_alive: float
     max_request_mb: int
+    max_text_mb: int
+    max_buffered_mb: int
     max_json_depth: int
     progress_timeout: float
     max_messages: int
+    max_tools: int
+    max_stop_strings: int
     max_values: int
     allow_host: tuple[str, ...]
     no_ui: bool

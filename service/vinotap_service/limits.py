@@ -14,6 +14,7 @@ MIB = 1024 * 1024
 class Limits:
     max_requests: int = 32
     max_request_mb: int = 64
+    max_text_mb: int = 8
     max_messages: int = 4096
     max_prompts: int = 256
     max_images: int = 16

@@ -1,5 +1,6 @@
 """Each limit is refused by name: at its default, and where a flag has moved it."""
 
+import base64
 import socket
 
 import grpc
@@ -21,8 +22,43 @@ def assert_names(refusal, flag, status=400):
 
 def test_the_size_of_a_request(vision, cramped):
     assert_names(vision.refusal("a" * (64 * 2**20 + 1)), "--max-request-mb", 413)
-    assert vision.refusal("a " * (31 * 2**20)).code == "context_length_exceeded"
     assert_names(cramped.refusal("a" * (2**20 + 1)), "--max-request-mb", 413)
+
+
+def test_the_size_of_its_text(vision):
+    half = "a " * (2**21 + 1)
+    assert vision.refusal(half).code == "context_length_exceeded"
+    assert_names(vision.refusal(half * 15), "--max-text-mb")
+    assert_names(vision.refusal([{"role": "system", "content": half}, user(half)]), "--max-text-mb")
+    assert_names(vision.refusal([user(half)], tools=[tool("a", half)]), "--max-text-mb")
+    assert_names(vision.refusal("é" * (2**22 + 1)), "--max-text-mb")
+
+
+def test_a_picture_is_not_text(vision_server):
+    file = base64.b64encode(encode(Image.new("RGB", (8, 8))) + bytes(7 * 2**20)).decode()
+    url = f"data:image/png;base64,{file}"
+    for route, body in (
+        ("/v1/chat/completions", {"messages": [user(picture(url))], "max_tokens": 1}),
+        ("/v1/chat/completions", {"messages": [user({"type": "image_url", "image_url": url})], "max_tokens": 1}),
+        ("/api/generate", {"images": [file], "options": {"num_predict": 1}}),
+        ("/chat", {"message": "", "images": [url], "max_new_tokens": 1}),
+    ):
+        assert vision_server.http.post(route, json=body).status_code == 200
+
+
+def test_large_requests_share_a_bound_and_small_ones_pass(cramped_server):
+    def post(padding):
+        return cramped_server.http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 1, "x": " " * padding})
+
+    with socket.create_connection(("127.0.0.1", cramped_server.http_port)) as unfinished:
+        unfinished.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 999999\r\n\r\n")
+        assert post(600_000).status_code == 200
+        unfinished.sendall(b" " * 600_000)
+        refused = wait_for(lambda: (reply := post(600_000)).status_code == 429 and reply)
+        assert "--max-buffered-mb" in refused.text
+        assert refused.headers["retry-after"] == "1"
+        assert post(0).status_code == 200
+    wait_for(lambda: post(600_000).status_code == 200)
 
 
 def test_a_body_of_unknown_length_is_bounded_too(cramped_server):

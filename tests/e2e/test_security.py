@@ -161,7 +161,8 @@ def test_a_gateway_with_no_keys_passes_them_on(guarded):
             for path in ("/stats", "/")
             for key in (None, "ann-key")
         ]
-        assert statuses == [401, 200, 404, 404]
+        assert statuses == [401, 200, 405, 405]
+        assert gateway.http.head("/").status_code == 200  # how Ollama's command line finds a server
 
 
 def test_a_gateways_tenants_stay_apart_on_a_service_with_no_keys(text_server):

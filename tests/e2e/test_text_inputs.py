@@ -171,7 +171,7 @@ def test_a_control_token_typed_by_a_user_is_text(text):
 
 
 @pytest.mark.parametrize(
-    "source", ["word " * 9000, [user("word " * 9000)], "word " * 2_000_000], ids=["raw", "chat", "huge"]
+    "source", ["word " * 9000, [user("word " * 9000)], "word " * 1_600_000], ids=["raw", "chat", "huge"]
 )
 def test_a_prompt_that_is_too_long(text, source):
     refusal = text.refusal(source)

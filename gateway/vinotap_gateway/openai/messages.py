@@ -4,8 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from vinotap.messages import Detail, image_url
+from vinotap.messages import Detail
 from vinotap.v1 import message_pb2 as pb
+from vinotap.v1.generation_pb2 import GenerateRequest
 from vinotap_gateway.bodies import Body
 
 _ROLES = {
@@ -39,10 +40,13 @@ class ContentPart(Body):
             raise ValueError(f"a part of type {self.type} needs the field {self.type}")
         return self
 
-    def to_proto(self) -> pb.Part:
+    def add_to(self, message: pb.Message) -> None:
         if self.type == "image_url" and self.image_url:
-            return image_url(self.image_url.url, self.image_url.detail)
-        return pb.Part(text=getattr(self, self.type))
+            image = message.content.add().image
+            image.url = self.image_url.url
+            image.detail = pb.ImageDetail.Value(f"IMAGE_DETAIL_{self.image_url.detail.upper()}")
+        else:
+            message.content.add(text=getattr(self, self.type))
 
 
 class FunctionCall(Body):
@@ -78,18 +82,21 @@ class ChatMessage(Body):
     tool_call_id: str = ""
     reasoning_content: str = ""
 
-    def to_proto(self) -> pb.Message:
-        content = [part.to_proto() for part in self.content] + ([pb.Part(text=self.refusal)] if self.refusal else [])
+    def add_to(self, request: GenerateRequest) -> None:
+        """In place, since protobuf copies a message into its parent, and a picture can be many megabytes."""
         calls = [call.function.to_proto(call.id) for call in self.tool_calls]
         calls += [self.function_call.to_proto()] if self.function_call else []
-        return pb.Message(
+        message = request.messages.add(
             role=_ROLES[self.role],
-            content=content,
             name=self.name,
             tool_calls=calls,
             tool_call_id=self.tool_call_id,
             reasoning=self.reasoning_content,
         )
+        for part in self.content:
+            part.add_to(message)
+        if self.refusal:
+            message.content.add(text=self.refusal)
 
 
 class TextPart(Body):

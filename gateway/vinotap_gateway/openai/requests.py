@@ -146,7 +146,8 @@ class ChatBody(GenerationBody):
 
     def to_proto(self) -> pb.GenerateRequest:
         request = super().to_proto()
-        request.messages.extend(message.to_proto() for message in self.messages)
+        for message in self.messages:
+            message.add_to(request)
         request.logprobs, request.top_logprobs = self.logprobs, self.top_logprobs
         return request
 

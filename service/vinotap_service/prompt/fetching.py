@@ -1,12 +1,12 @@
 """Gets the bytes behind a picture's URL."""
 
 import asyncio
-import base64
+import binascii
 import socket
 import ssl
 import threading
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import cached_property
 from urllib.parse import unquote_to_bytes
 
@@ -134,11 +134,12 @@ def _read_data_uri(uri: str, field: str) -> bytes:
     try:
         if not comma:
             raise ValueError("it has no comma")
-        data = unquote_to_bytes(payload)
         if not header.strip().lower().endswith("base64"):
-            return data
+            return unquote_to_bytes(payload)
+        with suppress(ValueError):  # the usual form needs none of the copies below
+            return binascii.a2b_base64(payload, strict_mode=True)
         # Encoders differ in line breaks, padding and alphabet.
-        data = data.translate(_URL_SAFE_TO_STANDARD, delete=b" \t\r\n").rstrip(b"=")
-        return base64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
+        data = unquote_to_bytes(payload).translate(_URL_SAFE_TO_STANDARD, delete=b" \t\r\n").rstrip(b"=")
+        return binascii.a2b_base64(data + b"=" * (-len(data) % 4), strict_mode=True)
     except ValueError as error:
         raise RequestError(Reason.INVALID_IMAGE, f"{field} is not a valid data URI: {gist(error)}.", field) from None
