@@ -60,6 +60,7 @@ with Server(TEXT_MODEL, "--max-requests", MAX_REQUESTS, "--kv-cache-mb", 64, "--
     for until in (wanted // 5, wanted // 5 + wanted):
         asyncio.run(run(server.ready(), outcomes, until))
         server.assert_serving()  # which also waits for every block to be free
+        each = {process.cmdline()[-1]: process.memory_info().rss // 10**6 for process in server.processes()[1:]}
         memory.append(sum(process.memory_info().rss for process in server.processes()) / 1e6)
-print(f"{dict(outcomes)}\nno block is held; memory went from {memory[0]:.0f} MB, warmed up, to {memory[1]:.0f} MB")
+        print(f"{dict(outcomes)}; no block is held; {memory[-1]:.0f} MB, of which {each}", flush=True)
 sys.exit(bool(outcomes.keys() - {"completed", "left", 400, 429}) or memory[1] > 1.05 * memory[0])

@@ -1,6 +1,7 @@
 """Compiles a model's graphs for one device, through a cache on disk."""
 
 import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,6 +17,9 @@ log = logging.getLogger(__name__)
 
 _EDITS_VERSION = 2  # raise it with any change to how graphs are edited
 _SMALL_BYTES = 512 * MIB
+# Each new number of rows in a step takes 1.2 MB in two caches, whose defaults let memory creep up for thousands of
+# requests. OpenVINO's is the larger and is quickly refilled from oneDNN's, which holds the compiled kernels.
+_OPENVINO_CACHE_ENTRIES, _ONEDNN_CACHE_ENTRIES = "32", "160"
 
 
 class Compiler:
@@ -73,6 +77,12 @@ def graph_identity(path: Path) -> object:
     return str(path), stamp(path), stamp(path.with_suffix(".bin")), _EDITS_VERSION, ov.__version__
 
 
+def bound_kernel_cache(options: ModelOptions) -> None:
+    """oneDNN reads this once, so call it before compiling. It would bind a GPU too, whose kernels are slow to build."""
+    if options.device == "CPU" or not any(name.startswith("GPU") for name in ov.Core().available_devices):
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", _ONEDNN_CACHE_ENTRIES)
+
+
 def device_config(device: str, options: ModelOptions) -> dict[str, str]:
     # Exports differ in their default, and an 8-bit cache moves logits by as much as 0.5.
     config = {"KV_CACHE_PRECISION": "f16"}
@@ -82,6 +92,7 @@ def device_config(device: str, options: ModelOptions) -> dict[str, str]:
         # Left alone, OpenVINO picks bf16 where the CPU has it, and results then differ from machine to machine.
         config.setdefault("INFERENCE_PRECISION_HINT", "f32")
         config["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "64"  # a tenth faster on batches than OpenVINO's 32
+        config["CPU_RUNTIME_CACHE_CAPACITY"] = _OPENVINO_CACHE_ENTRIES
         if threads := options.threads or resources.cpu_quota():
             config["INFERENCE_NUM_THREADS"] = str(threads)
             config["ENABLE_CPU_PINNING"] = "NO"  # processes that share a machine would all pick its first cores

@@ -12,7 +12,7 @@ from vinotap_service.engine.runner import Chunk
 from vinotap_service.errors import StartupError, gist
 from vinotap_service.models import memory
 from vinotap_service.models.agreement import find_disagreement
-from vinotap_service.models.compiler import Compiler
+from vinotap_service.models.compiler import Compiler, bound_kernel_cache
 from vinotap_service.models.devices import open_on_best_device
 from vinotap_service.models.fallback.runner import FallbackRunner
 from vinotap_service.models.families import PAGED_FAMILIES, family_of
@@ -44,6 +44,7 @@ def present_devices() -> list[str]:
 
 
 def load_model(options: ModelOptions, report: Report = log.info) -> LoadedModel:
+    bound_kernel_cache(options)
     folder = prepare(options, report)
     size = sum(file.stat().st_size for file in folder.files("openvino_*model.bin"))
     memory.require_room_to_serve(folder.name, size)
