@@ -19,7 +19,7 @@ spec:
       securityContext: {runAsNonRoot: true, fsGroup: 10001}
       containers:
         - name: service
-          image: vinotap
+          image: registry.example/vinotap:0.1.0  # yours, built from the Dockerfile
           args: [service, --health-port, "9001", --grace-period, "60", --api-key-file, /secrets/api-keys]
           env:
             - name: VINOTAP_STORE
@@ -89,7 +89,7 @@ spec:
       securityContext: {runAsNonRoot: true, fsGroup: 10001}
       containers:
         - name: gateway
-          image: vinotap
+          image: registry.example/vinotap:0.1.0  # yours, built from the Dockerfile
           args: [gateway, --target, "vinotap-service:50051", --grace-period, "60", --api-key-file, /secrets/api-keys]
           ports:
             - {name: http, containerPort: 8000}

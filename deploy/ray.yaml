@@ -18,8 +18,8 @@ applications:
     import_path: vinotap_service.cli.cluster:app
     args:
       model: HuggingFaceTB/SmolVLM-256M-Instruct
-      store: redis://valkey:6379/0
-      threads: 4
+      store: redis://valkey:6379/0  # yours
+      threads: 4  # the CPUs that Ray reserves for each replica
     deployments:
       - name: vinotap
         autoscaling_config:

@@ -62,6 +62,17 @@ def test_however_it_ends_streams_fail_aloud_and_no_process_is_left(tiny_export, 
         assert "Traceback" not in server.log
 
 
+def test_closing_its_terminal_ends_it(tiny_export):
+    window, terminal = os.openpty()
+    with Server(tiny_export, "--log-level", "error", stderr=terminal) as server:
+        processes = server.ready().processes()
+        for descriptor in (terminal, window):
+            os.close(descriptor)
+        os.killpg(server.process.pid, signal.SIGHUP)  # as the shell passes it on
+        assert server.process.wait(30) == 0
+        assert all(map(is_gone, processes))
+
+
 def test_the_parts_run_alone_and_unseeded_replies_vary_across_restarts(tiny_export):
     target, port, replies = f"127.0.0.1:{(grpc_port := free_port())}", free_port(), []
     with Server("--target", target, "--cors-origin", "*", command="gateway") as gateway:

@@ -9,6 +9,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 
+import httpx
 import psutil
 import pytest
 
@@ -17,7 +18,9 @@ from tests.support.api import RefusalError, chat_events
 from tests.support.fleet import assert_a_proxy_serves
 from tests.support.models import PROSE, TEXT_MODEL
 from tests.support.needs import ROOT, program
-from tests.support.servers import Server, environment, free_port, wait_for
+from tests.support.servers import Server, environment, free_port, is_gone, wait_for
+
+pytestmark = pytest.mark.slow  # the pair alone takes over half a minute to start
 
 ENDLESS = {"ignore_eos": True, "temperature": 0}
 
@@ -130,9 +133,7 @@ def under_load(server):
         one.result()
 
 
-@pytest.mark.parametrize(
-    "number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)], ids=["killed", "frozen"]
-)
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_lost_replica_hangs_no_request_and_loses_no_turn(pair, pids, number):
     with under_load(pair) as failures:
         victim = wait_for(lambda: next((one["pid"] for one in pair.replicas() if one["running"]), None))
@@ -142,11 +143,20 @@ def test_a_lost_replica_hangs_no_request_and_loses_no_turn(pair, pids, number):
 
 
 def test_a_rolling_restart_fails_no_request(pair, pids):
+    old = pair.processes()[1:]
     with under_load(pair) as failures:
         pair.process.send_signal(signal.SIGHUP)
         ready_pids(pair, but=pids)
+        wait_for(lambda: all(map(is_gone, old)))  # the gateway too
     assert failures == []
     assert "Traceback" not in pair.log
+
+
+def test_callers_wait_for_a_gateway_that_was_killed(pair, pids):
+    [gateway] = [process for process in pair.processes() if process.cmdline()[-1] == "gateway"]
+    gateway.kill()
+    wait_for(lambda: is_gone(gateway))
+    assert httpx.get(f"{pair.url}/version", timeout=60, trust_env=False).status_code == 200
 
 
 def test_through_haproxy(pair, pids):
@@ -175,7 +185,6 @@ def test_sigterm_lets_streams_finish_admits_nobody_and_exits_0(tiny_export):
         assert server.process.wait(30) == 0
 
 
-@pytest.mark.slow
 def test_a_stuck_engine_is_restarted():
     # One step for the whole prompt takes far longer than the limit.
     with Server(TEXT_MODEL, "--stall-timeout", 1, "--step-tokens", 8000) as server:
@@ -205,3 +214,6 @@ def test_a_name_stands_for_all_its_addresses(monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", lambda *arguments, **options: found)
     with vinotap.Client("replicas.test:7") as client:
         assert [replica.target for replica in client.replicas()] == ["127.0.0.1:7", "127.0.0.2:7"]
+        del found[0]
+        client._pool.resolve()
+        assert [replica.target for replica in client.replicas()] == list(client._pool.known) == ["127.0.0.1:7"]

@@ -65,7 +65,7 @@ def run_vinotap(*arguments, stdin="", **changes):
 
 
 class Server:
-    def __init__(self, *arguments, command="serve", executable=VINOTAP, cwd=None, **changes):
+    def __init__(self, *arguments, command="serve", executable=VINOTAP, cwd=None, stderr=None, **changes):
         self.grpc_port, self.http_port = free_port(span=3), free_port()
         self.target = f"127.0.0.1:{self.grpc_port}"
         self.url = f"http://127.0.0.1:{self.http_port}"
@@ -78,7 +78,7 @@ class Server:
             cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=self._log,
-            stderr=self._log,
+            stderr=stderr or self._log,
             start_new_session=True,
         )
         self.client = vinotap.Client(self.target)

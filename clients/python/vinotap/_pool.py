@@ -76,6 +76,8 @@ class Pool:
                     self.known[address] = Replica(
                         address, self._connect(address, target if target != address else None)
                     )
+            # gRPC disconnects a channel that stays idle.
+            self.known = {address: one for address, one in self.known.items() if address in current or one.load}
             return [self.known[address] for address in current]
 
     def attempts(self, key: str | None, timeout: float | None, only: Replica | None = None) -> Iterator["Attempt"]:

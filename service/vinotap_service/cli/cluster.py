@@ -118,11 +118,12 @@ def app(arguments: dict[str, Any]) -> Any:
         for name, value in arguments.items()
     }
     settings = _settings(flags)
+    threads = settings.threads or 1
     # Above the service's own limit, so that it refuses the excess at once and Ray does not queue it.
     deployment = serve.deployment(
         name="vinotap",
         max_ongoing_requests=4 * settings.max_requests,
         graceful_shutdown_timeout_s=settings.grace_period,
-        ray_actor_options={"num_cpus": settings.threads or 1},
+        ray_actor_options={"num_cpus": threads},
     )
-    return deployment(Replica).bind({"threads": "1", **flags})
+    return deployment(Replica).bind({**flags, "threads": str(threads)})

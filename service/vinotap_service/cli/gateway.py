@@ -1,7 +1,10 @@
 """`vinotap gateway`."""
 
+import asyncio
 import logging
 import signal
+import socket
+import time
 from dataclasses import replace
 from types import FrameType
 
@@ -18,9 +21,14 @@ from vinotap_service.limits import MIB
 log = logging.getLogger(__name__)
 
 _LARGEST_SOCKET_MESSAGE = 4 * MIB
+_QUIET_SECONDS, _POLL_SECONDS = 0.5, 0.05
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, grace: float) -> None:
+        super().__init__(config)
+        self._grace = grace
+
     async def on_tick(self, counter: int) -> bool:
         if counter % 5 == 0:
             children.pulse()
@@ -28,12 +36,26 @@ class _Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if sig == signal.SIGINT:
-            self.config.timeout_graceful_shutdown = 3
+            self._grace = 0
         super().handle_exit(signal.SIGTERM, frame)  # to uvicorn, a second SIGINT means skipping the clean-up
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn would close each connection as its reply ends, which is just when its caller uses it again."""
+        for server in self.servers:
+            server.close()
+        state = self.server_state
+        state.default_headers = [*state.default_headers, (b"connection", b"close")]
+        began = busy_at = time.monotonic()
+        while state.connections and time.monotonic() < min(began + self._grace, busy_at + _QUIET_SECONDS):
+            await asyncio.sleep(_POLL_SECONDS)
+            cycles = (getattr(connection, "cycle", None) for connection in state.connections)  # a WebSocket has none
+            if any(cycle and not cycle.response_complete for cycle in cycles):
+                busy_at = time.monotonic()
+        await super().shutdown(sockets)
 
 
 def run_gateway(settings: Settings) -> int:
-    listener = ports.listen(settings.host, settings.http_port, "--http-port")
+    listener = ports.inherited() or ports.listen(settings.host, settings.http_port, "--http-port")
     security.server_tls(settings)  # for its errors
     options = settings.part(GatewayOptions)
     options = options if ports.is_loopback(settings.host) else replace(options, allow_host=("*",))
@@ -43,12 +65,12 @@ def run_gateway(settings: Settings) -> int:
         log_config=None,
         access_log=False,
         timeout_keep_alive=75,  # outlasts the pools of clients, which would otherwise race with its closing
-        timeout_graceful_shutdown=int(settings.grace_period) + 3,
+        timeout_graceful_shutdown=3,  # after the grace period
         ws_max_size=min(_LARGEST_SOCKET_MESSAGE, settings.max_request_mb * MIB),
         ssl_certfile=settings.tls_cert,
         ssl_keyfile=settings.tls_key,
     )
-    server = _Server(config)
+    server = _Server(config, settings.grace_period)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)  # uvicorn raises the signal again once it has stopped
     url = f"{'https' if settings.tls_cert else 'http'}://{ports.address(settings.host, settings.http_port)}"

@@ -2,10 +2,13 @@
 
 import errno
 import ipaddress
+import os
 import socket
 from contextlib import ExitStack
 
 from vinotap_service.errors import StartupError
+
+LISTENER = "_VINOTAP_LISTENER"  # the descriptor of a socket that the supervisor listens on
 
 
 def address(host: str, port: int) -> str:
@@ -35,6 +38,11 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         else:
             message = f"Cannot listen on {address(host, port)}: {error.strerror}; check --host and {flag}."
         raise StartupError(message) from None
+
+
+def inherited() -> socket.socket | None:
+    descriptor = os.environ.pop(LISTENER, None)
+    return socket.socket(fileno=int(descriptor)) if descriptor else None
 
 
 def require_free(host: str, ports: dict[str, int | None]) -> None:
