@@ -35,6 +35,7 @@ BENCHMARKS = {
     "entropy": entropy.speed,
     "stories": entropy.quality,
     "ranks": ranks.by_rank,
+    "calibration": ranks.fitted_on_the_manual,
     "deadlines": deadlines.under_overload,
     "refusals": refusals.past_each_limit,
     "memory": pictures.peak_memory,

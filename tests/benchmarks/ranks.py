@@ -1,12 +1,15 @@
 """What each rank costs and is worth, and what the power modes spend."""
 
 import math
+import tempfile
+from pathlib import Path
+from pydoc_data.topics import topics
 from statistics import mean
 
 from tests.benchmarks.load import random_tokens, stream
 from tests.benchmarks.report import section, show, show_ratio
 from tests.support.models import PROSE, TEXT_MODEL
-from tests.support.servers import Server
+from tests.support.servers import Server, run_vinotap
 
 RANKS = (16, 14, 12, 8, 4)
 
@@ -20,6 +23,16 @@ def manual_perplexity(server, rank):
     options = {"max_tokens": 0, "echo": True, "logprobs": True, "budget": {"active_rank_override": rank}}
     replies = [server.client.generate_unary(PROSE[at : at + 2000], **options) for at in range(0, 10_000, 2000)]
     return math.exp(-mean(one.token.logprob for reply in replies for one in reply.choices[0].logprobs[1:]))
+
+
+def fitted_on_the_manual(rounds):
+    section("135M, fitted on Python's manual: perplexity on its unseen pieces")
+    export = run_vinotap("prepare", TEXT_MODEL).stdout.strip()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "text").write_text(" ".join(" ".join(dict.fromkeys(topics.values())).split()))
+        with Server(export, "--ranks", "14,12,8,4", "--calibration", f"{folder}/text", "--cache-dir", folder) as server:
+            for one in server.ready().client.telemetry().ranks:
+                show(f"rank {one.rank}", [one.perplexity])
 
 
 def by_rank(rounds):

@@ -83,11 +83,12 @@ def test_ranks_are_listed_measured_and_differ(ranked):
             post(ranked, **asked)
 
 
+@pytest.mark.slow
 def test_a_model_writes_its_own_calibration_and_too_little_is_refused(tiny_export, tmp_path):
     flags = ("prepare", tiny_export, "--ranks", 4, "--cache-dir", tmp_path, "--max-context", 64)
     (tmp_path / "text").write_text("Too short.")
     assert "give at least 320" in run_vinotap(*flags, "--calibration", tmp_path / "text").stderr
-    assert "Calibrating on 2048 tokens" in run_vinotap(*flags).stderr
+    assert "Calibrating on 6784 tokens" in run_vinotap(*flags).stderr
 
 
 @pytest.mark.parametrize(

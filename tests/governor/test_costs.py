@@ -16,8 +16,7 @@ def true_seconds(rank, spans):
 @pytest.fixture
 def costs():
     costs, rng = CostModel(), random.Random(0)
-    for rank in (16, 8):
-        costs.probe(FakeRunner(1, block_size=32), rank)
+    costs.probe(FakeRunner(1, block_size=32), [16, 8])
     for _ in range(20_000):
         rank, spans = rng.choice([16, 8]), rng.choice([[(50, 1)] * rng.randint(1, 8), [(0, rng.randint(2, 128))]])
         costs.observe_step(rank, spans, true_seconds(rank, spans) * rng.uniform(0.9, 1.1))

@@ -1,7 +1,9 @@
 """What a step and a picture cost, learnt while serving."""
 
+import math
 import time
 from collections.abc import Iterable
+from itertools import product
 from operator import mul
 
 from vinotap_service.engine.job import FULL_RANK
@@ -10,6 +12,7 @@ from vinotap_service.engine.runner import Chunk, Runner
 
 _PACE_RATE, _SHAPE_RATE, _PICTURE_RATE = 0.1, 0.05, 0.3
 _TYPICAL_LENGTH = 256
+_PROBES, _PROBES_OF_SEVERAL = 3, 7
 
 
 def _features(spans: Iterable[Span]) -> list[float]:
@@ -37,28 +40,21 @@ class CostModel:
         self._pace = 1.0
         self._picture_token = 0.0
 
-    def probe(self, runner: Runner, rank: int) -> None:
-        """Gives a rank its first weights. It writes to block 0, so it must come before any request."""
-
-        def seconds(length: int) -> float:
-            times = []
-            for _ in range(3):  # the first run of a shape is slow
-                began = time.monotonic()
-                runner.run([Chunk([0] * length, 0, [0], 1, rank=rank)])
-                times.append(time.monotonic() - began)
-            return min(times)
-
-        lone, pair, block = seconds(1), seconds(2), seconds(runner.block_size)
-        row = max(block - pair, block / 4) / runner.block_size
-        # The attention's shares are those measured on a small Llama, and learning mends them.
-        self._weights[rank] = [
-            max(lone - row, lone / 2),
-            max(pair - 2 * row, pair / 2),
-            row / 4,
-            row,
-            row / 200,
-            row / 1400,
-        ]
+    def probe(self, runner: Runner, ranks: list[int]) -> None:
+        """Gives each rank its first weights. It writes to block 0, so it must come before any request."""
+        lengths = (1, 2, runner.block_size)
+        best = dict.fromkeys(product(lengths, ranks), math.inf)
+        # Ranks take turns, or a slow moment would be blamed on one of them. The first run of a shape is slow too.
+        for _, (length, rank) in product(range(_PROBES_OF_SEVERAL if ranks[1:] else _PROBES), best):
+            began = time.monotonic()
+            runner.run([Chunk([0] * length, 0, [0], 1, rank=rank)])
+            best[length, rank] = min(best[length, rank], time.monotonic() - began)
+        for rank in ranks:
+            lone, pair, block = (best[length, rank] for length in lengths)
+            row = max(block - pair, block / 4) / runner.block_size
+            steps = [max(lone - row, lone / 2), max(pair - 2 * row, pair / 2)]
+            # The attention's shares are those measured on a small Llama, and learning mends them.
+            self._weights[rank] = [*steps, row / 4, row, row / 200, row / 1400]
 
     def step(self, rank: int, spans: Iterable[Span]) -> float:
         return self._pace * float(sum(map(mul, self._weights.get(rank, ()), _features(spans))))

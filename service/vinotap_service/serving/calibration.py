@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import io
-from itertools import product
+from itertools import cycle, product
 
 from PIL import Image, ImageDraw, ImageFont
 
@@ -17,9 +17,17 @@ from vinotap_service.serving.model import ServedModel
 from vinotap_service.serving.request import RawPrompt, Request
 
 _LENGTH = 256
-_MOST_PIECES, _FEWEST_PIECES = 40, 5
-_UNSEEN_EVERY = 5
-_TASKS = ("Write a story about", "Explain in detail", "Give practical advice on", "Write a Python program about")
+_MOST_PIECES, _FEWEST_PIECES = 120, 5
+_UNSEEN_EVERY = 9  # odd, so that the unseen pieces are of both kinds
+_TASKS = (
+    *("Write a story about", "Explain in detail", "Give practical advice on", "Write a Python program about"),
+    *("Set and solve a maths problem about", "Write a formal letter about"),
+)
+# Answers alone are too much alike: a rank fitted on them doubles the perplexity of other text.
+_OPENINGS = (
+    *("The", "In 1", "A", "I", "When", "def", "import", "Chapter", "Q:", "This"),
+    *("We", "Abstract", "How", "1.", "If", "For", "It", "On", "As", "There"),
+)
 _TOPICS = (
     *("the sea", "a bank's interest rates", "the Roman empire", "prime numbers", "cooking for a family"),
     *("how vaccines work", "a football match", "renting a flat", "the orbits of planets", "learning the piano"),
@@ -42,17 +50,21 @@ def gather(loaded: LoadedModel, served: ServedModel, text: str | None) -> Sample
         if count < _FEWEST_PIECES:
             raise StartupError(f"--calibration has {len(tokens)} tokens; give at least {_FEWEST_PIECES * length}.")
         pieces = [Prompt(start + tokens[index * (len(tokens) // count) :][:size]) for index in range(count)]
-    unseen = pieces[_UNSEEN_EVERY - 1 :: _UNSEEN_EVERY]
-    calibration = [piece for index, piece in enumerate(pieces, 1) if index % _UNSEEN_EVERY]
+    unseen = pieces[::-_UNSEEN_EVERY]
+    calibration = [piece for index, piece in enumerate(reversed(pieces)) if index % _UNSEEN_EVERY]
     drawn = _about_pictures(served) if served.card.vision else []
     return Samples(calibration + _continued(served, drawn, length), unseen, source_of(text))
 
 
 def _written(served: ServedModel, length: int) -> list[Prompt]:
-    tasks = [f"{task} {topic}." for topic, task in product(_TOPICS, _TASKS)]
-    if served.card.chat_template:
-        return _continued(served, [Request([Message("user", (task,))]) for task in tasks], length)
-    return _continued(served, [Request(prompts=[RawPrompt(task)]) for task in tasks], length)
+    """Answers to tasks, and free writing, in turn."""
+    requests = []
+    for (topic, task), opening in zip(product(_TOPICS, _TASKS), cycle(_OPENINGS)):
+        asked = f"{task} {topic}."
+        chat = Request([Message("user", (asked,))])
+        requests += [chat if served.card.chat_template else Request(prompts=[RawPrompt(asked)])]
+        requests += [Request(prompts=[RawPrompt(opening)])]
+    return _continued(served, requests, length)
 
 
 def _about_pictures(served: ServedModel) -> list[Request]:
@@ -73,7 +85,7 @@ def _continued(served: ServedModel, requests: list[Request], length: int) -> lis
 
     written: dict[Job, list[int]] = {}
     for seed, prompt in enumerate(asyncio.run(prompts())):
-        job = Job(prompt, Sampling(min_p=0.02, seed=seed), max(length - len(prompt.tokens), 0))
+        job = Job(prompt, Sampling(top_p=0.98, seed=seed), max(length - len(prompt.tokens), 0))
         written[job] = list(prompt.tokens)
         served.engine.submit(job)
     while not served.engine.idle:

@@ -121,8 +121,7 @@ class ServedModel:
 
     def probe_costs(self, model: LoadedModel) -> None:
         """Measures enough for the first request's forecast. It also spares that request each graph's slow first run."""
-        for rank in self.ranks:
-            self.costs.probe(model.runner, rank)
+        self.costs.probe(model.runner, self.ranks)
         if isinstance(model.runner, PagedRunner):
             began = time.monotonic()
             if (rows := encode_sample(model.runner)) is not None:
