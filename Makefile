@@ -7,14 +7,14 @@ BUF_VERSION := 1.76.0
 BUF := .tools/buf-$(BUF_VERSION)/node_modules/.bin/buf
 CONDA_TOOLS := .tools/grpcurl .tools/valkey-server
 
-.PHONY: run test lint format stubs bench soak test-tools
+.PHONY: run test lint format stubs bench soak test-tools setup
 
 # make run ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --http-port 9000"
 run: $(INSTALLED)
 	$(BIN)/vinotap serve $(ARGS)
 
 test: $(INSTALLED) test-tools
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 bench: $(INSTALLED) .tools/peers/.installed
 	$(BIN)/python -m tests.benchmarks $(ARGS)
@@ -44,13 +44,15 @@ stubs: $(INSTALLED)
 		--python_out=$(STUBS) --grpc_python_out=$(STUBS) \
 		--mypy_out=quiet:$(STUBS) --mypy_grpc_out=quiet:$(STUBS) protos/vinotap/v1/*.proto
 
+setup: $(INSTALLED) test-tools .tools/buf-$(BUF_VERSION)
+
 # Tests skip without the programs that they need, except under CI. Chromium and HAProxy come from the system.
 test-tools: $(if $(shell command -v npm),$(NODE_MODULES)) $(if $(shell command -v micromamba),$(CONDA_TOOLS))
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "vinotap needs Python 3.11 or later: set PYTHON.")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install --no-compile -c constraints.txt -e '.[dev]'
 	touch $@
 
 # Compiles llama.cpp, which takes a C++ compiler and some minutes.

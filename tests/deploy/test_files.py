@@ -1,13 +1,21 @@
 """What can be checked without Docker or Kubernetes."""
 
+import json
+import subprocess
+import sys
 import tomllib
 
-import dockerfile
 import kubernetes_validate
 import yaml
 
 from tests.support.needs import ROOT
 from vinotap_service.cli.main import build_parser
+
+# Docker's own parser. It brings Go's runtime, which can crash a process that has OpenVINO and torch in it.
+PARSE = """
+import dockerfile, json
+print(json.dumps([dockerfile.all_cmds(), [step._asdict() for step in dockerfile.parse_file("Dockerfile")]]))
+"""
 
 
 def test_the_manifests_follow_kubernetes_schemas_and_use_real_flags():
@@ -24,9 +32,9 @@ def test_the_manifests_follow_kubernetes_schemas_and_use_real_flags():
 
 
 def test_the_dockerfile_parses_and_copies_what_exists():
-    steps = dockerfile.parse_file(str(ROOT / "deploy/Dockerfile"))  # Docker's own parser
-    assert {step.cmd.lower() for step in steps} <= set(dockerfile.all_cmds())
-    copied = [path for step in steps if step.cmd == "COPY" for path in step.value[:-1]]
+    commands, steps = json.loads(subprocess.check_output([sys.executable, "-c", PARSE], cwd=ROOT / "deploy"))
+    assert {step["cmd"].lower() for step in steps} <= set(commands)
+    copied = [path for step in steps if step["cmd"] == "COPY" for path in step["value"][:-1]]
     assert [path for path in copied if not (ROOT / path).exists()] == []
     wheel = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
     assert all(package.startswith(tuple(copied)) for package in wheel["packages"])

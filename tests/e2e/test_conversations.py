@@ -93,6 +93,7 @@ def test_what_cannot_be_a_turn(text_server, source, options, field):
     assert refusal(text_server.client.generate_unary, source, **options).field == field
 
 
+@pytest.mark.slow
 def test_thirty_turns_outgrow_a_small_context_and_mostly_hit_the_cache(name):
     with Server(TEXT_MODEL, "--max-context", 768) as server:
         server.ready()

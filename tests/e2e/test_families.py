@@ -138,6 +138,7 @@ def test_check_reports_what_passed_and_what_did_not(tiny):
     assert result.returncode == 1
 
 
+@pytest.mark.slow
 def test_check_on_the_default_model(vision_server):
     output = run_vinotap("check").stdout
     print(output)

@@ -86,6 +86,7 @@ def test_an_installed_vinotap_serves_offline_without_torch(source, repository, w
     assert not any("libtorch" in mapped for mapped in libraries)
 
 
+@pytest.mark.slow
 def test_the_converter_sends_nothing(tiny_checkpoint, watched, tmp_path):
     result = run_vinotap("prepare", tiny_checkpoint, "--cache-dir", tmp_path, **watched)
     assert result.returncode == 0, result.stderr

@@ -29,6 +29,7 @@ class Person(pydantic.BaseModel):
     friend: Pet | None = None
 
 
+@pytest.mark.slow
 def test_a_hundred_varied_schemas(text_server):
     def ask(seed):
         options = {"temperature": 0.7, "seed": seed, "max_tokens": 200}

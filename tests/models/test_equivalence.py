@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -49,7 +50,10 @@ class Rig:
 
 @pytest.fixture(
     scope="module",
-    params=[TEXT_MODEL, pytest.param(VISION_MODEL, marks=pytest.mark.slow), "lfm2", "gemma4", "gemma4_both_ways"],
+    params=[
+        *(TEXT_MODEL, "lfm2", "gemma4"),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in (VISION_MODEL, "gemma4_both_ways")),
+    ],
 )
 def rig(request, tiny):
     rig = Rig(request.param if "/" in request.param else tiny(request.param).export)
@@ -108,7 +112,7 @@ def test_recomputed_equals_uninterrupted(rig):
     assert engine.load().preemptions >= 3
 
 
-def test_at_the_default_settings_a_replys_logits_are_the_same_bit_for_bit_alone_batched_and_drafted():
+def test_at_the_default_settings_a_replys_logits_are_the_same_alone_batched_and_drafted():
     loaded = models.load(TEXT_MODEL, threads=2)
     runner, tokens, blocks = loaded.runner, loaded.folder.tokenizer.encode(PROSE[:1000]), [0, 1, 2, 3]
     runner.run([Chunk(tokens[:90], 0, blocks, 1)])
@@ -116,6 +120,9 @@ def test_at_the_default_settings_a_replys_logits_are_the_same_bit_for_bit_alone_
     def one_by_one(*company):
         return [runner.run([Chunk([tokens[at]], at, blocks, 1), *company])[0].copy() for at in range(90, 100)]
 
-    alone = one_by_one()
-    assert np.array_equal(one_by_one(Chunk([7], 0, [4], 1), Chunk(tokens[:20], 0, [5], 1)), alone)
-    assert np.array_equal(runner.run([Chunk(tokens[90:100], 90, blocks, 10, drafted=9)]), alone)
+    # With VNNI, activations are rounded to 8 bits, which would blow up any difference. Without it, sums are in
+    # float32 and their order depends on the number of rows.
+    allowed = 0 if "avx512_vnni" in Path("/proc/cpuinfo").read_text() else TOLERANCE
+    alone = np.array(one_by_one())
+    assert np.abs(one_by_one(Chunk([7], 0, [4], 1), Chunk(tokens[:20], 0, [5], 1)) - alone).max() <= allowed
+    assert np.abs(runner.run([Chunk(tokens[90:100], 90, blocks, 10, drafted=9)]) - alone).max() <= allowed

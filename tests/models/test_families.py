@@ -117,6 +117,7 @@ def test_another_vision_family_runs_on_the_fallback(tiny, caplog):
         asyncio.run(model.served.plan(Request(prompts=[RawPrompt("Hi")], echo=True, logprobs=True)))
 
 
+@pytest.mark.slow
 def test_the_fallback_can_be_forced_and_outlives_its_worker(tiny):
     model = Model(tiny("lfm2"), engine="optimum")
     assert model.served.card.engine == "optimum"
