@@ -15,6 +15,7 @@ class GatewayOptions:
     max_json_depth: int
     progress_timeout: float
     max_messages: int
+    max_images: int
     max_tools: int
     max_stop_strings: int
     max_values: int

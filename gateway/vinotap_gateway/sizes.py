@@ -33,6 +33,10 @@ def require_within(data: dict[str, Any], options: GatewayOptions) -> None:
     ):
         if isinstance(entries := data.get(name), list) and len(entries) > limit:
             raise _over(f"{name} has {len(entries)} entries, and the limit is {limit} ({flag}).", name)
+    if (pictures := _count_pictures(data.get("messages"))) > options.max_images:
+        raise _over(
+            f"messages has {pictures} pictures, and the limit is {options.max_images} (--max-images).", "messages"
+        )
     text, level = 0, list[Any]([data])
     for _ in range(options.max_json_depth):
         children = [child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent)]
@@ -48,6 +52,15 @@ def require_within(data: dict[str, Any], options: GatewayOptions) -> None:
 
 def too_deep(options: GatewayOptions) -> ApiError:
     return _over(f"The JSON is nested deeper than {options.max_json_depth} (--max-json-depth).")
+
+
+def _count_pictures(messages: Any) -> int:
+    parts = (part for message in _objects(messages) for part in _objects(message.get("content")))
+    return sum(part.get("type") == "image_url" for part in parts)
+
+
+def _objects(entries: Any) -> list[dict[str, Any]]:
+    return [entry for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
 
 
 def _picture_length(value: Any) -> int:

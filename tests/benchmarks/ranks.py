@@ -29,8 +29,10 @@ def fitted_on_the_manual(rounds):
     section("135M, fitted on Python's manual: perplexity on its unseen pieces")
     export = run_vinotap("prepare", TEXT_MODEL).stdout.strip()
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "text").write_text(" ".join(" ".join(dict.fromkeys(topics.values())).split()))
-        with Server(export, "--ranks", "14,12,8,4", "--calibration", f"{folder}/text", "--cache-dir", folder) as server:
+        # Topics repeat each other, and an unseen piece must not be in the calibration too.
+        paragraphs = dict.fromkeys(" ".join(one.split()) for text in topics.values() for one in text.split("\n\n"))
+        Path(folder, "text").write_text(" ".join(paragraphs))
+        with Server(export, "--ranks", "12,8", "--calibration", f"{folder}/text", "--cache-dir", folder) as server:
             for one in server.ready().client.telemetry().ranks:
                 show(f"rank {one.rank}", [one.perplexity])
 

@@ -143,7 +143,7 @@ class Settings:
     max_values: int = _flag(_LIMITS.max_values, count, _SERVERS, "numbers, strings and objects in a request")
     max_messages: int = _flag(_LIMITS.max_messages, count, _SERVERS, "messages in a request")
     max_prompts: int = _flag(_LIMITS.max_prompts, count, _SERVICE, "raw prompts in a request")
-    max_images: int = _flag(_LIMITS.max_images, number(int, 0), _SERVICE, "pictures in a request")
+    max_images: int = _flag(_LIMITS.max_images, number(int, 0), _SERVERS, "pictures in a request")
     max_image_megapixels: float = _flag(_LIMITS.max_image_megapixels, number(float, 0), _SERVICE, "a picture's size")
     max_json_depth: int = _flag(_LIMITS.max_json_depth, number(int, 1, 200), _SERVERS, "the nesting of JSON")
     max_stop_strings: int = _flag(_LIMITS.max_stop_strings, count, _SERVERS, "stop strings in a request")
