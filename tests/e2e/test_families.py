@@ -20,7 +20,7 @@ FLAG = json_schema(
 )
 
 
-@pytest.fixture(scope="module", params=["qwen3", "gemma4", "lfm2", "llava"])
+@pytest.fixture(scope="module", params=["qwen3", "gemma4", "lfm2", pytest.param("llava", marks=pytest.mark.slow)])
 def family(request, tiny):
     with Server(tiny(request.param).export, *BUDGETS) as server:
         server.family = request.param

@@ -73,6 +73,7 @@ def test_closing_its_terminal_ends_it(tiny_export):
         assert all(map(is_gone, processes))
 
 
+@pytest.mark.slow
 def test_the_parts_run_alone_and_unseeded_replies_vary_across_restarts(tiny_export):
     target, port, replies = f"127.0.0.1:{(grpc_port := free_port())}", free_port(), []
     with Server("--target", target, "--cors-origin", "*", command="gateway") as gateway:
@@ -133,6 +134,7 @@ def test_the_models_own_template_and_generation_config_apply(tiny_export, tmp_pa
             assert (reply.completion_tokens, reply.texts[0]) == (10, reply.texts[1])
 
 
+@pytest.mark.slow
 def test_a_model_without_a_template_takes_raw_prompts_only():
     with Server(GPT2_MODEL, "--weights", "fp16") as server:
         api = HttpApi(server.ready())

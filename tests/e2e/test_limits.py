@@ -116,6 +116,7 @@ def test_prompts_and_tokenizing(cramped_server):
         cramped_server.client.detokenize([5] * 101)
 
 
+@pytest.mark.slow
 def test_time_without_progress():
     # Encoding a tile takes far longer than this limit.
     with Server("--progress-timeout", 0.05) as server:

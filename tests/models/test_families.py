@@ -22,6 +22,7 @@ from vinotap_service.prompt.messages import Message, Picture
 from vinotap_service.serving.options import SamplingOptions
 from vinotap_service.serving.request import RawPrompt, Request
 
+BOTH_WAYS = pytest.param("gemma4_both_ways", marks=pytest.mark.slow)
 CARD = draw_text("42", (400, 300), background="orange")
 EXACT = {"KV_CACHE_PRECISION": "f32"}
 TOLERANCE = 2e-3
@@ -77,7 +78,7 @@ class Model:
         return [only(Started, one)[0].cached_tokens for one in updates]
 
 
-@pytest.mark.parametrize("name", ["lfm2", "gemma4", "gemma4_both_ways"])
+@pytest.mark.parametrize("name", ["lfm2", "gemma4", BOTH_WAYS])
 def test_interleaved_sequences_a_prefix_hit_and_a_fork(tiny, name):
     model = Model(tiny(name), step_tokens=45, engine="paged")
     long, other = model.job(PROSE[:1200]), model.job(PROSE[2000:2150])
@@ -93,7 +94,7 @@ def test_lfm2_is_recomputed_when_the_cache_is_full(tiny):
     assert model.served.engine.load().preemptions
 
 
-@pytest.mark.parametrize("name", ["gemma4", "gemma4_both_ways"])
+@pytest.mark.parametrize("name", ["gemma4", BOTH_WAYS])
 @pytest.mark.parametrize(("detail", "soft_tokens"), [("low", 70), ("auto", 280), ("high", 1120)])
 def test_gemma4_with_pictures(tiny, name, detail, soft_tokens):
     model = Model(tiny(name), step_tokens=45, engine="paged")
@@ -105,6 +106,7 @@ def test_gemma4_with_pictures(tiny, name, detail, soft_tokens):
     assert model.assert_matches(job, **inputs)[0] >= 64
 
 
+@pytest.mark.slow
 def test_another_vision_family_runs_on_the_fallback(tiny, caplog):
     model, parts = Model(tiny("llava")), [CARD, " and ", CARD.rotate(90), "Which <b>?"]
     assert "one request at a time" in caplog.text
@@ -134,6 +136,7 @@ def test_the_check_catches_lfm2s_wrong_positions(tiny, tmp_path, monkeypatch):
         models.load(tiny("lfm2").export, cache_dir=tmp_path, engine="paged")
 
 
+@pytest.mark.slow
 def test_token_types_in_all_of_gemmas_layers_are_mended_and_else_caught(tiny, tmp_path, monkeypatch):
     def with_the_fault_of_other_exports(graph):
         make_paged(graph)

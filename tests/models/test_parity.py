@@ -108,7 +108,7 @@ def chat_of_three_pictures():
 CHATS = [
     (TEXT_MODEL, "text_chat"),
     pytest.param(VISION_MODEL, "tiled_chat", marks=pytest.mark.slow),
-    (VISION_MODEL, "chat_of_three_pictures"),
+    pytest.param(VISION_MODEL, "chat_of_three_pictures", marks=pytest.mark.slow),
 ]
 
 
@@ -128,6 +128,7 @@ def raw_reference(folder, text):
     return Reference(AutoModelForCausalLM, folder, AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt"))
 
 
+@pytest.mark.slow
 def test_gpt2():
     raw_reference(checkpoint(GPT2_MODEL), PROSE[:3000]).assert_agrees(*score(GPT2_MODEL, PROSE[:3000], weights="fp16"))
 

@@ -87,6 +87,7 @@ def test_compressed_weights_stay_compressed(tiny_export, mode, error):
         assert reduction._stored_port(projection).get_element_type().bitwidth == int(mode[3])
 
 
+@pytest.mark.slow
 def test_a_model_with_no_gate_gets_a_clear_error():
     folder = models.load(GPT2_MODEL, weights="fp16").folder
     with pytest.raises(StartupError, match="no gated feed-forward layers"):

@@ -30,7 +30,7 @@ def tokens_of(updates, choice=0):
 
 
 @pytest.mark.parametrize("output", [None, OutputFormat("regex", "([a-z]{2,9} and then ){40}")], ids=["free", "grammar"])
-@pytest.mark.parametrize("name", ["qwen3", "lfm2", "gemma4_both_ways"])
+@pytest.mark.parametrize("name", ["qwen3", "lfm2", pytest.param("gemma4_both_ways", marks=pytest.mark.slow)])
 def test_a_seeded_reply_is_the_same_with_drafts_and_leaves_a_sound_cache(tiny, name, output, monkeypatch):
     loaded, rng = models.load(tiny(name).export, ov_config={"KV_CACHE_PRECISION": "f32"}), random.Random(0)
     served = models.served(loaded)
