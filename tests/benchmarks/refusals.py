@@ -15,7 +15,7 @@ from tests.support.servers import Server
 from vinotap.v1.generation_pb2 import GenerateRequest
 
 MOST = 63 * 2**20
-CAP_MB = 1000
+CAP_MB = 600
 HELLO = {"messages": [user("Hi")]}
 
 

@@ -1,5 +1,6 @@
 """Loads the model that the settings describe. Importing this takes seconds."""
 
+import gc
 import logging
 from dataclasses import replace
 from pathlib import Path
@@ -34,6 +35,8 @@ def load_served_model(settings: Settings, report: Report = log.info) -> ServedMo
     served.rank_figures = figures
     if loaded.paged:
         served.probe_costs(loaded)
+    gc.collect()
+    gc.freeze()  # a later collection stops every stream, and need not visit all that was imported
     memory.give_back()
     return served
 

@@ -1,6 +1,7 @@
 """Stands before every method, so that a new one cannot be left unguarded: checks the key, then the request's size."""
 
 import asyncio
+import gc
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from vinotap_service.errors import Reason, RequestError
+from vinotap_service.limits import MIB
 from vinotap_service.rpc.calls import tenant_in
 from vinotap_service.rpc.errors import Context, abort
 from vinotap_service.rpc.wire import require_within
@@ -15,11 +17,14 @@ from vinotap_service.serving.service import Service
 
 _OPEN = "/grpc.health.v1.Health/"
 _SMALL_BYTES = 64 * 1024
+_COLLECT_AFTER_BYTES = 16 * MIB
+_UNWINDING_SECONDS = 0.1
 
 
 class Guard(grpc.aio.ServerInterceptor):
     def __init__(self, service: Service) -> None:
         self._service = service
+        self._uncollected = 0
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
         handler = await continuation(details)
@@ -53,4 +58,22 @@ class Guard(grpc.aio.ServerInterceptor):
                 await abort(context, error if isinstance(error, RequestError) else malformed, self._service.metrics)
             return await getattr(handler, kind)(request, context)
 
-        return handler._replace(request_deserializer=None, **{kind: behave})
+        async def behave_and_let_go(payload: bytes, context: Context) -> Any:
+            try:
+                return await behave(payload, context)
+            except BaseException as error:
+                self._uncollected += len(payload)
+                if self._uncollected > _COLLECT_AFTER_BYTES:  # Python's own schedule counts objects, not bytes
+                    self._uncollected = 0
+                    asyncio.get_running_loop().call_later(_UNWINDING_SECONDS, gc.collect)
+                del payload
+                _drop_tracebacks(error)
+                raise
+
+        return handler._replace(request_deserializer=None, **{kind: behave_and_let_go})
+
+
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """gRPC keeps a failure in a cycle, and its frames would keep every copy of a large request until a collection."""
+    while error:
+        error.__traceback__, error = None, error.__context__
