@@ -24,6 +24,9 @@ class Reason(enum.Enum):
     STORE_UNAVAILABLE = enum.auto()
     DEADLINE_UNREACHABLE = enum.auto()
     INVALID_API_KEY = enum.auto()
+    MODEL_NOT_FOUND = enum.auto()
+    MODEL_FAILED = enum.auto()
+    PERMISSION_DENIED = enum.auto()
 
 
 class RequestError(Exception):

@@ -8,11 +8,12 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
+from vinotap import VinotapError
+from vinotap.limits import require_size
 from vinotap_service.errors import Reason, RequestError
 from vinotap_service.limits import MIB
 from vinotap_service.rpc.calls import tenant_in
 from vinotap_service.rpc.errors import Context, abort
-from vinotap_service.rpc.wire import require_within
 from vinotap_service.serving.service import Service
 
 _OPEN = "/grpc.health.v1.Health/"
@@ -47,15 +48,17 @@ class Guard(grpc.aio.ServerInterceptor):
 
         def parse(payload: bytes) -> Any:
             if len(payload) > _SMALL_BYTES:
-                require_within(payload, handler.request_deserializer.__self__.DESCRIPTOR, self._service.limits)
+                require_size(payload, handler.request_deserializer.__self__.DESCRIPTOR, self._service.limits)
             return handler.request_deserializer(payload)
 
         async def behave(payload: bytes, context: Context) -> Any:
             try:
                 request = parse(payload) if len(payload) <= _SMALL_BYTES else await asyncio.to_thread(parse, payload)
-            except (RequestError, DecodeError, IndexError) as error:
+            except VinotapError as error:
+                await abort(context, RequestError(Reason[error.reason], error.message), self._service.metrics)
+            except (DecodeError, IndexError):
                 malformed = RequestError(Reason.INVALID_VALUE, "The request is not a valid protobuf message.")
-                await abort(context, error if isinstance(error, RequestError) else malformed, self._service.metrics)
+                await abort(context, malformed, self._service.metrics)
             return await getattr(handler, kind)(request, context)
 
         async def behave_and_let_go(payload: bytes, context: Context) -> Any:

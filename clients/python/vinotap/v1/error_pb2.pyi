@@ -61,6 +61,12 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     """INVALID_ARGUMENT: even an idle service could not give a first token within the budget's deadline."""
     ERROR_REASON_INVALID_API_KEY: _ErrorReason.ValueType  # 18
     """UNAUTHENTICATED: the metadata "authorization" does not hold "Bearer " and a valid key."""
+    ERROR_REASON_MODEL_NOT_FOUND: _ErrorReason.ValueType  # 19
+    """NOT_FOUND: no model has this name. The message lists the names that are served."""
+    ERROR_REASON_MODEL_FAILED: _ErrorReason.ValueType  # 20
+    """UNAVAILABLE: the model could not load, crashed or hung, and is being tried again. Retry."""
+    ERROR_REASON_PERMISSION_DENIED: _ErrorReason.ValueType  # 21
+    """PERMISSION_DENIED: the call needs an operator's key."""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """Why a call failed. The status carries a google.rpc.ErrorInfo whose domain is "vinotap" and whose
@@ -106,6 +112,12 @@ ERROR_REASON_DEADLINE_UNREACHABLE: ErrorReason.ValueType  # 17
 """INVALID_ARGUMENT: even an idle service could not give a first token within the budget's deadline."""
 ERROR_REASON_INVALID_API_KEY: ErrorReason.ValueType  # 18
 """UNAUTHENTICATED: the metadata "authorization" does not hold "Bearer " and a valid key."""
+ERROR_REASON_MODEL_NOT_FOUND: ErrorReason.ValueType  # 19
+"""NOT_FOUND: no model has this name. The message lists the names that are served."""
+ERROR_REASON_MODEL_FAILED: ErrorReason.ValueType  # 20
+"""UNAVAILABLE: the model could not load, crashed or hung, and is being tried again. Retry."""
+ERROR_REASON_PERMISSION_DENIED: ErrorReason.ValueType  # 21
+"""PERMISSION_DENIED: the call needs an operator's key."""
 Global___ErrorReason: _TypeAlias = ErrorReason  # noqa: Y015
 
 @_typing.final

@@ -22,10 +22,11 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from vinotap.v1 import generation_pb2 as vinotap_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17vinotap/v1/status.proto\x12\nvinotap.v1\x1a\x1bvinotap/v1/generation.proto\"\x12\n\x10GetStatusRequest\"\xe4\x01\n\x11GetStatusResponse\x12 \n\x05state\x18\x01 \x01(\x0e\x32\x11.vinotap.v1.State\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12 \n\x05model\x18\x03 \x01(\x0b\x32\x11.vinotap.v1.Model\x12\x0f\n\x07\x64\x65vices\x18\x04 \x03(\t\x12\x1e\n\x04load\x18\x05 \x01(\x0b\x32\x10.vinotap.v1.Load\x12\x14\n\x0cmemory_bytes\x18\x06 \x01(\x03\x12\x16\n\x0euptime_seconds\x18\x07 \x01(\x01\x12\x0b\n\x03pid\x18\x08 \x01(\x05\x12\x0f\n\x07version\x18\t \x01(\t\"\x90\x02\n\x05Model\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x66\x61mily\x18\x02 \x01(\t\x12\x16\n\x0e\x63ontext_length\x18\x03 \x01(\x05\x12\x0e\n\x06vision\x18\x04 \x01(\x08\x12\x0f\n\x07weights\x18\x05 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\x12\x11\n\tprecision\x18\x07 \x01(\t\x12\x0f\n\x07\x63reated\x18\x08 \x01(\x03\x12\x10\n\x08thinking\x18\t \x01(\x08\x12\r\n\x05tools\x18\n \x01(\x08\x12\x0e\n\x06\x65ngine\x18\x0b \x01(\t\x12\x12\n\nparameters\x18\x0c \x01(\x03\x12\x12\n\nsize_bytes\x18\r \x01(\x03\x12\x0e\n\x06\x64igest\x18\x0e \x01(\t\x12\x15\n\rchat_template\x18\x0f \x01(\t\"o\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x14\n\x0cmax_requests\x18\x03 \x01(\x05\x12\x16\n\x0ekv_blocks_used\x18\x04 \x01(\x05\x12\x17\n\x0fkv_blocks_total\x18\x05 \x01(\x05\"\x13\n\x11ListModelsRequest\"7\n\x12ListModelsResponse\x12!\n\x06models\x18\x01 \x03(\x0b\x32\x11.vinotap.v1.Model\"\x13\n\x11GetMetricsRequest\"@\n\x12GetMetricsResponse\x12*\n\x08\x66\x61milies\x18\x01 \x03(\x0b\x32\x18.vinotap.v1.MetricFamily\"c\n\x0cMetricFamily\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04help\x18\x02 \x01(\t\x12\x0c\n\x04type\x18\x03 \x01(\t\x12)\n\x07samples\x18\x04 \x03(\x0b\x32\x18.vinotap.v1.MetricSample\"\x90\x01\n\x0cMetricSample\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x34\n\x06labels\x18\x02 \x03(\x0b\x32$.vinotap.v1.MetricSample.LabelsEntry\x12\r\n\x05value\x18\x03 \x01(\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x11\n\x0fGetStatsRequest\"f\n\x10GetStatsResponse\x12\"\n\x06recent\x18\x01 \x03(\x0b\x32\x12.vinotap.v1.Timing\x12.\n\rconversations\x18\x02 \x01(\x0b\x32\x17.vinotap.v1.StoreTotals\"@\n\x0bStoreTotals\x12\x0c\n\x04live\x18\x01 \x01(\x03\x12\x0f\n\x07\x65xpired\x18\x02 \x01(\x03\x12\x12\n\nsize_bytes\x18\x03 \x01(\x03\"\x15\n\x13GetTelemetryRequest\"\xae\x01\n\x14GetTelemetryResponse\x12$\n\x07sensors\x18\x01 \x01(\x0b\x32\x13.vinotap.v1.Sensors\x12*\n\ncontroller\x18\x02 \x01(\x0b\x32\x16.vinotap.v1.Controller\x12&\n\x05ranks\x18\x03 \x03(\x0b\x32\x17.vinotap.v1.RankFigures\x12\x1c\n\x14picture_ms_per_token\x18\x04 \x01(\x01\"\xf7\x01\n\x07Sensors\x12\x13\n\x0b\x63pu_percent\x18\x01 \x01(\x01\x12\x19\n\x11other_cpu_percent\x18\x02 \x01(\x01\x12\x16\n\x0ememory_percent\x18\x03 \x01(\x01\x12 \n\x13temperature_celsius\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x1c\n\x0f\x62\x61ttery_percent\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\x17\n\non_battery\x18\x06 \x01(\x08H\x02\x88\x01\x01\x12\x10\n\x08pressure\x18\x07 \x01(\x01\x42\x16\n\x14_temperature_celsiusB\x12\n\x10_battery_percentB\r\n\x0b_on_battery\"o\n\nController\x12\x18\n\x10recommended_rank\x18\x01 \x01(\x05\x12\x16\n\x0equeue_delay_ms\x18\x02 \x01(\x01\x12\r\n\x05\x65rror\x18\x03 \x01(\x01\x12\x10\n\x08integral\x18\x04 \x01(\x01\x12\x0e\n\x06output\x18\x05 \x01(\x01\"\xe1\x01\n\x0bRankFigures\x12\x0c\n\x04rank\x18\x01 \x01(\x05\x12\x0f\n\x07step_ms\x18\x02 \x01(\x01\x12\x1b\n\x13prompt_ms_per_token\x18\x03 \x01(\x01\x12\x1e\n\x11tokens_per_second\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x17\n\nperplexity\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12 \n\x13top_token_agreement\x18\x06 \x01(\x01H\x02\x88\x01\x01\x42\x14\n\x12_tokens_per_secondB\r\n\x0b_perplexityB\x16\n\x14_top_token_agreement*V\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x11\n\rSTATE_LOADING\x10\x01\x12\x0f\n\x0bSTATE_READY\x10\x02\x12\x12\n\x0eSTATE_STOPPING\x10\x03\x32\x8d\x03\n\rStatusService\x12H\n\tGetStatus\x12\x1c.vinotap.v1.GetStatusRequest\x1a\x1d.vinotap.v1.GetStatusResponse\x12K\n\nListModels\x12\x1d.vinotap.v1.ListModelsRequest\x1a\x1e.vinotap.v1.ListModelsResponse\x12K\n\nGetMetrics\x12\x1d.vinotap.v1.GetMetricsRequest\x1a\x1e.vinotap.v1.GetMetricsResponse\x12\x45\n\x08GetStats\x12\x1b.vinotap.v1.GetStatsRequest\x1a\x1c.vinotap.v1.GetStatsResponse\x12Q\n\x0cGetTelemetry\x12\x1f.vinotap.v1.GetTelemetryRequest\x1a .vinotap.v1.GetTelemetryResponseB$\n\nvinotap.v1P\x01Z\x14vinotap/v1;vinotapv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17vinotap/v1/status.proto\x12\nvinotap.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bvinotap/v1/generation.proto\"\x12\n\x10GetStatusRequest\"\x8d\x02\n\x11GetStatusResponse\x12 \n\x05state\x18\x01 \x01(\x0e\x32\x11.vinotap.v1.State\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12 \n\x05model\x18\x03 \x01(\x0b\x32\x11.vinotap.v1.Model\x12\x0f\n\x07\x64\x65vices\x18\x04 \x03(\t\x12\x1e\n\x04load\x18\x05 \x01(\x0b\x32\x10.vinotap.v1.Load\x12\x14\n\x0cmemory_bytes\x18\x06 \x01(\x03\x12\x16\n\x0euptime_seconds\x18\x07 \x01(\x01\x12\x0b\n\x03pid\x18\x08 \x01(\x05\x12\x0f\n\x07version\x18\t \x01(\t\x12\'\n\x06models\x18\n \x03(\x0b\x32\x17.vinotap.v1.HostedModel\"\xea\x01\n\x0bHostedModel\x12 \n\x05model\x18\x01 \x01(\x0b\x32\x11.vinotap.v1.Model\x12\x0f\n\x07\x61liases\x18\x02 \x03(\t\x12%\n\x05state\x18\x03 \x01(\x0e\x32\x16.vinotap.v1.ModelState\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\x05\x12\x14\n\x0cmemory_bytes\x18\x06 \x01(\x03\x12.\n\nexpires_at\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1e\n\x04load\x18\x08 \x01(\x0b\x32\x10.vinotap.v1.Load\"\x90\x02\n\x05Model\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x66\x61mily\x18\x02 \x01(\t\x12\x16\n\x0e\x63ontext_length\x18\x03 \x01(\x05\x12\x0e\n\x06vision\x18\x04 \x01(\x08\x12\x0f\n\x07weights\x18\x05 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\x12\x11\n\tprecision\x18\x07 \x01(\t\x12\x0f\n\x07\x63reated\x18\x08 \x01(\x03\x12\x10\n\x08thinking\x18\t \x01(\x08\x12\r\n\x05tools\x18\n \x01(\x08\x12\x0e\n\x06\x65ngine\x18\x0b \x01(\t\x12\x12\n\nparameters\x18\x0c \x01(\x03\x12\x12\n\nsize_bytes\x18\r \x01(\x03\x12\x0e\n\x06\x64igest\x18\x0e \x01(\t\x12\x15\n\rchat_template\x18\x0f \x01(\t\"o\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x14\n\x0cmax_requests\x18\x03 \x01(\x05\x12\x16\n\x0ekv_blocks_used\x18\x04 \x01(\x05\x12\x17\n\x0fkv_blocks_total\x18\x05 \x01(\x05\"\x13\n\x11ListModelsRequest\"7\n\x12ListModelsResponse\x12!\n\x06models\x18\x01 \x03(\x0b\x32\x11.vinotap.v1.Model\"\x13\n\x11GetMetricsRequest\"@\n\x12GetMetricsResponse\x12*\n\x08\x66\x61milies\x18\x01 \x03(\x0b\x32\x18.vinotap.v1.MetricFamily\"c\n\x0cMetricFamily\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04help\x18\x02 \x01(\t\x12\x0c\n\x04type\x18\x03 \x01(\t\x12)\n\x07samples\x18\x04 \x03(\x0b\x32\x18.vinotap.v1.MetricSample\"\x90\x01\n\x0cMetricSample\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x34\n\x06labels\x18\x02 \x03(\x0b\x32$.vinotap.v1.MetricSample.LabelsEntry\x12\r\n\x05value\x18\x03 \x01(\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x11\n\x0fGetStatsRequest\"f\n\x10GetStatsResponse\x12\"\n\x06recent\x18\x01 \x03(\x0b\x32\x12.vinotap.v1.Timing\x12.\n\rconversations\x18\x02 \x01(\x0b\x32\x17.vinotap.v1.StoreTotals\"@\n\x0bStoreTotals\x12\x0c\n\x04live\x18\x01 \x01(\x03\x12\x0f\n\x07\x65xpired\x18\x02 \x01(\x03\x12\x12\n\nsize_bytes\x18\x03 \x01(\x03\"$\n\x13GetTelemetryRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\xae\x01\n\x14GetTelemetryResponse\x12$\n\x07sensors\x18\x01 \x01(\x0b\x32\x13.vinotap.v1.Sensors\x12*\n\ncontroller\x18\x02 \x01(\x0b\x32\x16.vinotap.v1.Controller\x12&\n\x05ranks\x18\x03 \x03(\x0b\x32\x17.vinotap.v1.RankFigures\x12\x1c\n\x14picture_ms_per_token\x18\x04 \x01(\x01\"\xf7\x01\n\x07Sensors\x12\x13\n\x0b\x63pu_percent\x18\x01 \x01(\x01\x12\x19\n\x11other_cpu_percent\x18\x02 \x01(\x01\x12\x16\n\x0ememory_percent\x18\x03 \x01(\x01\x12 \n\x13temperature_celsius\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x1c\n\x0f\x62\x61ttery_percent\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\x17\n\non_battery\x18\x06 \x01(\x08H\x02\x88\x01\x01\x12\x10\n\x08pressure\x18\x07 \x01(\x01\x42\x16\n\x14_temperature_celsiusB\x12\n\x10_battery_percentB\r\n\x0b_on_battery\"o\n\nController\x12\x18\n\x10recommended_rank\x18\x01 \x01(\x05\x12\x16\n\x0equeue_delay_ms\x18\x02 \x01(\x01\x12\r\n\x05\x65rror\x18\x03 \x01(\x01\x12\x10\n\x08integral\x18\x04 \x01(\x01\x12\x0e\n\x06output\x18\x05 \x01(\x01\"\xe1\x01\n\x0bRankFigures\x12\x0c\n\x04rank\x18\x01 \x01(\x05\x12\x0f\n\x07step_ms\x18\x02 \x01(\x01\x12\x1b\n\x13prompt_ms_per_token\x18\x03 \x01(\x01\x12\x1e\n\x11tokens_per_second\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x17\n\nperplexity\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12 \n\x13top_token_agreement\x18\x06 \x01(\x01H\x02\x88\x01\x01\x42\x14\n\x12_tokens_per_secondB\r\n\x0b_perplexityB\x16\n\x14_top_token_agreement*\xa3\x01\n\nModelState\x12\x1b\n\x17MODEL_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12MODEL_STATE_ABSENT\x10\x01\x12\x17\n\x13MODEL_STATE_LOADING\x10\x02\x12\x15\n\x11MODEL_STATE_READY\x10\x03\x12\x18\n\x14MODEL_STATE_DRAINING\x10\x04\x12\x16\n\x12MODEL_STATE_FAILED\x10\x05*V\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x11\n\rSTATE_LOADING\x10\x01\x12\x0f\n\x0bSTATE_READY\x10\x02\x12\x12\n\x0eSTATE_STOPPING\x10\x03\x32\x8d\x03\n\rStatusService\x12H\n\tGetStatus\x12\x1c.vinotap.v1.GetStatusRequest\x1a\x1d.vinotap.v1.GetStatusResponse\x12K\n\nListModels\x12\x1d.vinotap.v1.ListModelsRequest\x1a\x1e.vinotap.v1.ListModelsResponse\x12K\n\nGetMetrics\x12\x1d.vinotap.v1.GetMetricsRequest\x1a\x1e.vinotap.v1.GetMetricsResponse\x12\x45\n\x08GetStats\x12\x1b.vinotap.v1.GetStatsRequest\x1a\x1c.vinotap.v1.GetStatsResponse\x12Q\n\x0cGetTelemetry\x12\x1f.vinotap.v1.GetTelemetryRequest\x1a .vinotap.v1.GetTelemetryResponseB$\n\nvinotap.v1P\x01Z\x14vinotap/v1;vinotapv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,46 +36,50 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\nvinotap.v1P\001Z\024vinotap/v1;vinotapv1'
   _globals['_METRICSAMPLE_LABELSENTRY']._loaded_options = None
   _globals['_METRICSAMPLE_LABELSENTRY']._serialized_options = b'8\001'
-  _globals['_STATE']._serialized_start=2100
-  _globals['_STATE']._serialized_end=2186
-  _globals['_GETSTATUSREQUEST']._serialized_start=68
-  _globals['_GETSTATUSREQUEST']._serialized_end=86
-  _globals['_GETSTATUSRESPONSE']._serialized_start=89
-  _globals['_GETSTATUSRESPONSE']._serialized_end=317
-  _globals['_MODEL']._serialized_start=320
-  _globals['_MODEL']._serialized_end=592
-  _globals['_LOAD']._serialized_start=594
-  _globals['_LOAD']._serialized_end=705
-  _globals['_LISTMODELSREQUEST']._serialized_start=707
-  _globals['_LISTMODELSREQUEST']._serialized_end=726
-  _globals['_LISTMODELSRESPONSE']._serialized_start=728
-  _globals['_LISTMODELSRESPONSE']._serialized_end=783
-  _globals['_GETMETRICSREQUEST']._serialized_start=785
-  _globals['_GETMETRICSREQUEST']._serialized_end=804
-  _globals['_GETMETRICSRESPONSE']._serialized_start=806
-  _globals['_GETMETRICSRESPONSE']._serialized_end=870
-  _globals['_METRICFAMILY']._serialized_start=872
-  _globals['_METRICFAMILY']._serialized_end=971
-  _globals['_METRICSAMPLE']._serialized_start=974
-  _globals['_METRICSAMPLE']._serialized_end=1118
-  _globals['_METRICSAMPLE_LABELSENTRY']._serialized_start=1073
-  _globals['_METRICSAMPLE_LABELSENTRY']._serialized_end=1118
-  _globals['_GETSTATSREQUEST']._serialized_start=1120
-  _globals['_GETSTATSREQUEST']._serialized_end=1137
-  _globals['_GETSTATSRESPONSE']._serialized_start=1139
-  _globals['_GETSTATSRESPONSE']._serialized_end=1241
-  _globals['_STORETOTALS']._serialized_start=1243
-  _globals['_STORETOTALS']._serialized_end=1307
-  _globals['_GETTELEMETRYREQUEST']._serialized_start=1309
-  _globals['_GETTELEMETRYREQUEST']._serialized_end=1330
-  _globals['_GETTELEMETRYRESPONSE']._serialized_start=1333
-  _globals['_GETTELEMETRYRESPONSE']._serialized_end=1507
-  _globals['_SENSORS']._serialized_start=1510
-  _globals['_SENSORS']._serialized_end=1757
-  _globals['_CONTROLLER']._serialized_start=1759
-  _globals['_CONTROLLER']._serialized_end=1870
-  _globals['_RANKFIGURES']._serialized_start=1873
-  _globals['_RANKFIGURES']._serialized_end=2098
-  _globals['_STATUSSERVICE']._serialized_start=2189
-  _globals['_STATUSSERVICE']._serialized_end=2586
+  _globals['_MODELSTATE']._serialized_start=2427
+  _globals['_MODELSTATE']._serialized_end=2590
+  _globals['_STATE']._serialized_start=2592
+  _globals['_STATE']._serialized_end=2678
+  _globals['_GETSTATUSREQUEST']._serialized_start=101
+  _globals['_GETSTATUSREQUEST']._serialized_end=119
+  _globals['_GETSTATUSRESPONSE']._serialized_start=122
+  _globals['_GETSTATUSRESPONSE']._serialized_end=391
+  _globals['_HOSTEDMODEL']._serialized_start=394
+  _globals['_HOSTEDMODEL']._serialized_end=628
+  _globals['_MODEL']._serialized_start=631
+  _globals['_MODEL']._serialized_end=903
+  _globals['_LOAD']._serialized_start=905
+  _globals['_LOAD']._serialized_end=1016
+  _globals['_LISTMODELSREQUEST']._serialized_start=1018
+  _globals['_LISTMODELSREQUEST']._serialized_end=1037
+  _globals['_LISTMODELSRESPONSE']._serialized_start=1039
+  _globals['_LISTMODELSRESPONSE']._serialized_end=1094
+  _globals['_GETMETRICSREQUEST']._serialized_start=1096
+  _globals['_GETMETRICSREQUEST']._serialized_end=1115
+  _globals['_GETMETRICSRESPONSE']._serialized_start=1117
+  _globals['_GETMETRICSRESPONSE']._serialized_end=1181
+  _globals['_METRICFAMILY']._serialized_start=1183
+  _globals['_METRICFAMILY']._serialized_end=1282
+  _globals['_METRICSAMPLE']._serialized_start=1285
+  _globals['_METRICSAMPLE']._serialized_end=1429
+  _globals['_METRICSAMPLE_LABELSENTRY']._serialized_start=1384
+  _globals['_METRICSAMPLE_LABELSENTRY']._serialized_end=1429
+  _globals['_GETSTATSREQUEST']._serialized_start=1431
+  _globals['_GETSTATSREQUEST']._serialized_end=1448
+  _globals['_GETSTATSRESPONSE']._serialized_start=1450
+  _globals['_GETSTATSRESPONSE']._serialized_end=1552
+  _globals['_STORETOTALS']._serialized_start=1554
+  _globals['_STORETOTALS']._serialized_end=1618
+  _globals['_GETTELEMETRYREQUEST']._serialized_start=1620
+  _globals['_GETTELEMETRYREQUEST']._serialized_end=1656
+  _globals['_GETTELEMETRYRESPONSE']._serialized_start=1659
+  _globals['_GETTELEMETRYRESPONSE']._serialized_end=1833
+  _globals['_SENSORS']._serialized_start=1836
+  _globals['_SENSORS']._serialized_end=2083
+  _globals['_CONTROLLER']._serialized_start=2085
+  _globals['_CONTROLLER']._serialized_end=2196
+  _globals['_RANKFIGURES']._serialized_start=2199
+  _globals['_RANKFIGURES']._serialized_end=2424
+  _globals['_STATUSSERVICE']._serialized_start=2681
+  _globals['_STATUSSERVICE']._serialized_end=3078
 # @@protoc_insertion_point(module_scope)

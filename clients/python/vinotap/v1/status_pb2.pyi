@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from vinotap.v1 import generation_pb2 as _generation_pb2
@@ -20,6 +21,42 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _ModelState:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ModelStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ModelState.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    MODEL_STATE_UNSPECIFIED: _ModelState.ValueType  # 0
+    """Never sent."""
+    MODEL_STATE_ABSENT: _ModelState.ValueType  # 1
+    """Not loaded. The next request loads it, and waits."""
+    MODEL_STATE_LOADING: _ModelState.ValueType  # 2
+    """It is being downloaded, converted or compiled."""
+    MODEL_STATE_READY: _ModelState.ValueType  # 3
+    """It serves requests."""
+    MODEL_STATE_DRAINING: _ModelState.ValueType  # 4
+    """It unloads when its running requests have ended. New requests wait, and load it again."""
+    MODEL_STATE_FAILED: _ModelState.ValueType  # 5
+    """It could not load, crashed or hung. It is tried again after a delay."""
+
+class ModelState(_ModelState, metaclass=_ModelStateEnumTypeWrapper):
+    """The stages of a model's life."""
+
+MODEL_STATE_UNSPECIFIED: ModelState.ValueType  # 0
+"""Never sent."""
+MODEL_STATE_ABSENT: ModelState.ValueType  # 1
+"""Not loaded. The next request loads it, and waits."""
+MODEL_STATE_LOADING: ModelState.ValueType  # 2
+"""It is being downloaded, converted or compiled."""
+MODEL_STATE_READY: ModelState.ValueType  # 3
+"""It serves requests."""
+MODEL_STATE_DRAINING: ModelState.ValueType  # 4
+"""It unloads when its running requests have ended. New requests wait, and load it again."""
+MODEL_STATE_FAILED: ModelState.ValueType  # 5
+"""It could not load, crashed or hung. It is tried again after a delay."""
+Global___ModelState: _TypeAlias = ModelState  # noqa: Y015
+
 class _State:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -29,7 +66,7 @@ class _StateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_State.ValueType
     STATE_UNSPECIFIED: _State.ValueType  # 0
     """Never sent."""
     STATE_LOADING: _State.ValueType  # 1
-    """The model is being downloaded, converted or compiled."""
+    """The models that load at start are loading, or every model has failed and is being tried again."""
     STATE_READY: _State.ValueType  # 2
     """Requests are served."""
     STATE_STOPPING: _State.ValueType  # 3
@@ -41,7 +78,7 @@ class State(_State, metaclass=_StateEnumTypeWrapper):
 STATE_UNSPECIFIED: State.ValueType  # 0
 """Never sent."""
 STATE_LOADING: State.ValueType  # 1
-"""The model is being downloaded, converted or compiled."""
+"""The models that load at start are loading, or every model has failed and is being tried again."""
 STATE_READY: State.ValueType  # 2
 """Requests are served."""
 STATE_STOPPING: State.ValueType  # 3
@@ -80,12 +117,13 @@ class GetStatusResponse(_message.Message):
     UPTIME_SECONDS_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
     state: Global___State.ValueType
     """Whether requests are served."""
     detail: _builtins.str
-    """What the service is doing, in words, while it is not ready."""
+    """In words: what the service is doing while it is not ready, or which models have failed."""
     memory_bytes: _builtins.int
-    """The resident memory of the process."""
+    """The resident memory of the process, with its workers and helpers."""
     uptime_seconds: _builtins.float
     """The time since the process began to listen."""
     pid: _builtins.int
@@ -94,7 +132,7 @@ class GetStatusResponse(_message.Message):
     """The release of vinotap."""
     @_builtins.property
     def model(self) -> Global___Model:
-        """The model. Only its `id` is set until it is loaded."""
+        """The default model. Only its `id` is set until it has been loaded once."""
 
     @_builtins.property
     def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -102,7 +140,11 @@ class GetStatusResponse(_message.Message):
 
     @_builtins.property
     def load(self) -> Global___Load:
-        """Requests and cache use."""
+        """Requests and cache use, over all models."""
+
+    @_builtins.property
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___HostedModel]:
+        """Every configured model, the default first. Clients route by these names."""
 
     def __init__(
         self,
@@ -116,14 +158,73 @@ class GetStatusResponse(_message.Message):
         uptime_seconds: _builtins.float = ...,
         pid: _builtins.int = ...,
         version: _builtins.str = ...,
+        models: _abc.Iterable[Global___HostedModel] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "devices", b"devices", "load", b"load", "memory_bytes", b"memory_bytes", "model", b"model", "pid", b"pid", "state", b"state", "uptime_seconds", b"uptime_seconds", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "devices", b"devices", "load", b"load", "memory_bytes", b"memory_bytes", "model", b"model", "models", b"models", "pid", b"pid", "state", b"state", "uptime_seconds", b"uptime_seconds", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetStatusResponse: _TypeAlias = GetStatusResponse  # noqa: Y015
+
+@_typing.final
+class HostedModel(_message.Message):
+    """A configured model, and whether it is loaded."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    ALIASES_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    EXPIRES_AT_FIELD_NUMBER: _builtins.int
+    LOAD_FIELD_NUMBER: _builtins.int
+    state: Global___ModelState.ValueType
+    """Whether it is loaded."""
+    detail: _builtins.str
+    """In words: the present step of loading, or why it failed."""
+    pid: _builtins.int
+    """The id of its worker process. 0 if it has none."""
+    memory_bytes: _builtins.int
+    """The resident memory of its worker."""
+    @_builtins.property
+    def model(self) -> Global___Model:
+        """Only its `id`, which is its name, is set until it has been loaded once."""
+
+    @_builtins.property
+    def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Other names that it answers to."""
+
+    @_builtins.property
+    def expires_at(self) -> _timestamp_pb2.Timestamp:
+        """When it will be unloaded, if no request comes. Unset if it stays."""
+
+    @_builtins.property
+    def load(self) -> Global___Load:
+        """Its own requests and cache use. `max_requests` is the whole service's."""
+
+    def __init__(
+        self,
+        *,
+        model: Global___Model | None = ...,
+        aliases: _abc.Iterable[_builtins.str] | None = ...,
+        state: Global___ModelState.ValueType = ...,
+        detail: _builtins.str = ...,
+        pid: _builtins.int = ...,
+        memory_bytes: _builtins.int = ...,
+        expires_at: _timestamp_pb2.Timestamp | None = ...,
+        load: Global___Load | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expires_at", b"expires_at", "load", b"load", "model", b"model"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "detail", b"detail", "expires_at", b"expires_at", "load", b"load", "memory_bytes", b"memory_bytes", "model", b"model", "pid", b"pid", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HostedModel: _TypeAlias = HostedModel  # noqa: Y015
 
 @_typing.final
 class Model(_message.Message):
@@ -267,7 +368,7 @@ class ListModelsResponse(_message.Message):
     MODELS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]:
-        """The model first, and then its variants, such as "name:entropy" and "name:rank12"."""
+        """Each model, the default first, followed by its suffixed names, such as "name:entropy" and "name:rank12"."""
 
     def __init__(
         self,
@@ -494,12 +595,17 @@ class GetTelemetryRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    MODEL_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """As in GenerateRequest. One that is not loaded stays so, and has no controller and no ranks."""
     def __init__(
         self,
+        *,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -507,7 +613,7 @@ Global___GetTelemetryRequest: _TypeAlias = GetTelemetryRequest  # noqa: Y015
 
 @_typing.final
 class GetTelemetryResponse(_message.Message):
-    """What the governor of one service process knows."""
+    """What one service process knows when it fits a request to its budget."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

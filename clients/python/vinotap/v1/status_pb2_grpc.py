@@ -67,14 +67,14 @@ class StatusServiceServicer:
     """
 
     def GetStatus(self, request, context):
-        """Answers at any time, also while the model is loading.
+        """Answers at any time, also while models are loading.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListModels(self, request, context):
-        """Lists the models served. UNAVAILABLE while loading.
+        """Lists the names that a request can ask for. UNAVAILABLE while the service starts.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -95,7 +95,7 @@ class StatusServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetTelemetry(self, request, context):
-        """Returns the sensors, the controller's state and each rank's measured figures. UNAVAILABLE while loading.
+        """Returns the sensors, and a model's controller and ranks. UNAVAILABLE while the service starts.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

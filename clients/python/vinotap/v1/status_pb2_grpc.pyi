@@ -34,15 +34,15 @@ class StatusServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> StatusServiceAsyncStub: ...
     GetStatus: _grpc.UnaryUnaryMultiCallable[_status_pb2.GetStatusRequest, _status_pb2.GetStatusResponse]
-    """Answers at any time, also while the model is loading."""
+    """Answers at any time, also while models are loading."""
     ListModels: _grpc.UnaryUnaryMultiCallable[_status_pb2.ListModelsRequest, _status_pb2.ListModelsResponse]
-    """Lists the models served. UNAVAILABLE while loading."""
+    """Lists the names that a request can ask for. UNAVAILABLE while the service starts."""
     GetMetrics: _grpc.UnaryUnaryMultiCallable[_status_pb2.GetMetricsRequest, _status_pb2.GetMetricsResponse]
     """Returns the service's Prometheus metrics."""
     GetStats: _grpc.UnaryUnaryMultiCallable[_status_pb2.GetStatsRequest, _status_pb2.GetStatsResponse]
     """Returns the times of recent replies, and the counts of conversations."""
     GetTelemetry: _grpc.UnaryUnaryMultiCallable[_status_pb2.GetTelemetryRequest, _status_pb2.GetTelemetryResponse]
-    """Returns the sensors, the controller's state and each rank's measured figures. UNAVAILABLE while loading."""
+    """Returns the sensors, and a model's controller and ranks. UNAVAILABLE while the service starts."""
 
 @_typing.type_check_only
 class StatusServiceAsyncStub(StatusServiceStub):
@@ -50,15 +50,15 @@ class StatusServiceAsyncStub(StatusServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetStatus: _aio.UnaryUnaryMultiCallable[_status_pb2.GetStatusRequest, _status_pb2.GetStatusResponse]  # type: ignore[assignment]
-    """Answers at any time, also while the model is loading."""
+    """Answers at any time, also while models are loading."""
     ListModels: _aio.UnaryUnaryMultiCallable[_status_pb2.ListModelsRequest, _status_pb2.ListModelsResponse]  # type: ignore[assignment]
-    """Lists the models served. UNAVAILABLE while loading."""
+    """Lists the names that a request can ask for. UNAVAILABLE while the service starts."""
     GetMetrics: _aio.UnaryUnaryMultiCallable[_status_pb2.GetMetricsRequest, _status_pb2.GetMetricsResponse]  # type: ignore[assignment]
     """Returns the service's Prometheus metrics."""
     GetStats: _aio.UnaryUnaryMultiCallable[_status_pb2.GetStatsRequest, _status_pb2.GetStatsResponse]  # type: ignore[assignment]
     """Returns the times of recent replies, and the counts of conversations."""
     GetTelemetry: _aio.UnaryUnaryMultiCallable[_status_pb2.GetTelemetryRequest, _status_pb2.GetTelemetryResponse]  # type: ignore[assignment]
-    """Returns the sensors, the controller's state and each rank's measured figures. UNAVAILABLE while loading."""
+    """Returns the sensors, and a model's controller and ranks. UNAVAILABLE while the service starts."""
 
 class StatusServiceServicer(metaclass=_abc_1.ABCMeta):
     """Tells what a service is running and how busy it is."""
@@ -69,7 +69,7 @@ class StatusServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _status_pb2.GetStatusRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_status_pb2.GetStatusResponse, _abc.Awaitable[_status_pb2.GetStatusResponse]]:
-        """Answers at any time, also while the model is loading."""
+        """Answers at any time, also while models are loading."""
 
     @_abc_1.abstractmethod
     def ListModels(
@@ -77,7 +77,7 @@ class StatusServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _status_pb2.ListModelsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_status_pb2.ListModelsResponse, _abc.Awaitable[_status_pb2.ListModelsResponse]]:
-        """Lists the models served. UNAVAILABLE while loading."""
+        """Lists the names that a request can ask for. UNAVAILABLE while the service starts."""
 
     @_abc_1.abstractmethod
     def GetMetrics(
@@ -101,6 +101,6 @@ class StatusServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _status_pb2.GetTelemetryRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_status_pb2.GetTelemetryResponse, _abc.Awaitable[_status_pb2.GetTelemetryResponse]]:
-        """Returns the sensors, the controller's state and each rank's measured figures. UNAVAILABLE while loading."""
+        """Returns the sensors, and a model's controller and ranks. UNAVAILABLE while the service starts."""
 
 def add_StatusServiceServicer_to_server(servicer: StatusServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

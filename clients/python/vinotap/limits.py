@@ -1,24 +1,59 @@
-"""Measures a protobuf message without parsing it: two bytes on the wire can be a message of a hundred in memory."""
+"""The limits on a request's size. The service enforces them, and a gateway runs the same checks to refuse early."""
 
+from typing import Protocol
+
+import grpc
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import DecodeError
 
-from vinotap_service.errors import Reason, RequestError
-from vinotap_service.limits import MIB, Limits
+from vinotap.errors import VinotapError
+from vinotap.v1.generation_pb2 import GenerateRequest, TokenizeRequest
+
+MIB = 1024 * 1024
 
 _FIELD_WEIGHT = 10  # against a token id
 _VARINT, _FIXED_64, _DELIMITED = 0, 1, 2
 _PICTURE_URL = "vinotap.v1.Image.url"
 
 
-def require_within(payload: bytes, root: Descriptor, limits: Limits) -> None:
+class Limits(Protocol):
+    """Each is the flag of the same name."""
+
+    max_values: int
+    max_text_mb: int
+    max_messages: int
+    max_images: int
+    max_tools: int
+    max_stop_strings: int
+
+
+def require_counts(request: GenerateRequest | TokenizeRequest, limits: Limits) -> None:
+    for field, name in ("messages", "max_messages"), ("tools", "max_tools"), ("stop", "max_stop_strings"):
+        _require_at_most(field, len(getattr(request, field, ())), "entries", name, limits)
+    images = sum(part.HasField("image") for message in request.messages for part in message.content)
+    _require_at_most("messages", images, "pictures", "max_images", limits)
+
+
+def require_size(payload: bytes, root: Descriptor, limits: Limits) -> None:
+    """Measures a serialized message without parsing it: two bytes on the wire can take a hundred in memory."""
     values, text = _measure(payload, root, limits.max_values)
     if values > limits.max_values:
-        message = f"The request has more than {limits.max_values} values (--max-values)."
-        raise RequestError(Reason.LIMIT_EXCEEDED, message)
+        raise too_many_values(limits)
     if text > limits.max_text_mb * MIB:
-        message = f"The request has more than {limits.max_text_mb} MiB of text (--max-text-mb)."
-        raise RequestError(Reason.LIMIT_EXCEEDED, message)
+        raise _exceeded(f"The request has more than {limits.max_text_mb} MiB of text (--max-text-mb).")
+
+
+def too_many_values(limits: Limits) -> VinotapError:
+    return _exceeded(f"The request has more than {limits.max_values} values (--max-values).")
+
+
+def _require_at_most(field: str, count: int, unit: str, name: str, limits: Limits) -> None:
+    if count > (limit := getattr(limits, name)):
+        raise _exceeded(f"{field} has {count} {unit}, and the limit is {limit} (--{name.replace('_', '-')}).", field)
+
+
+def _exceeded(message: str, field: str | None = None) -> VinotapError:
+    return VinotapError(message, grpc.StatusCode.INVALID_ARGUMENT, "LIMIT_EXCEEDED", field)
 
 
 def _measure(payload: bytes, root: Descriptor, most_values: int) -> tuple[int, int]:
