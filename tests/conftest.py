@@ -11,7 +11,7 @@ from tests.support.api import GrpcApi, HttpApi
 from tests.support.models import TEXT_MODEL, THREADS
 from tests.support.servers import Server
 from vinotap_service.models.options import ModelOptions
-from vinotap_service.models.preparation import prepare
+from vinotap_service.models.store.preparation import prepare
 
 
 def pytest_configure():

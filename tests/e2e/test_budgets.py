@@ -11,11 +11,11 @@ from tests.support.api import RefusalError, checked, chunks_of, picture, user
 from tests.support.models import PROSE
 from tests.support.pictures import NUMBER_QUESTION, number_png
 from tests.support.servers import Server, run_vinotap, wait_for
+from vinotap_service.budgets.costs import CostModel
+from vinotap_service.chat.messages import Message
 from vinotap_service.engine.job import Job, Prompt
 from vinotap_service.engine.sampling import Sampling
 from vinotap_service.errors import Reason, RequestError
-from vinotap_service.governor.costs import CostModel
-from vinotap_service.prompt.messages import Message
 from vinotap_service.serving.bridge import EngineBridge
 from vinotap_service.serving.entropy import EntropyOptions
 from vinotap_service.serving.governing import Governor

@@ -6,7 +6,7 @@ import pytest
 from tests.support import models
 from vinotap_service.engine.runner import Chunk
 from vinotap_service.errors import StartupError
-from vinotap_service.models.devices import open_on_best_device
+from vinotap_service.models.runtime.devices import open_on_best_device
 
 
 def choose(export, cache, spoil):

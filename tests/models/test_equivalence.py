@@ -10,10 +10,10 @@ import pytest
 from tests.support import models
 from tests.support.models import PROSE, TEXT_MODEL, VISION_MODEL, new_engine, only, run_jobs
 from tests.support.pictures import number_png
+from vinotap_service.chat.messages import Message, Picture
 from vinotap_service.engine.job import Job, Started, Token
 from vinotap_service.engine.runner import Chunk
 from vinotap_service.engine.sampling import Sampler, Sampling
-from vinotap_service.prompt.messages import Message, Picture
 from vinotap_service.serving.request import Request
 
 TOLERANCE = 0.05

@@ -10,15 +10,15 @@ import transformers
 from tests.support import models
 from tests.support.models import PROSE, only, run_jobs
 from tests.support.pictures import draw_text, encode
+from vinotap_service.chat.messages import Message, Picture
 from vinotap_service.engine.job import Started, Token
 from vinotap_service.engine.sampling import Sampler
 from vinotap_service.engine.scheduler import Budget
 from vinotap_service.errors import RequestError, StartupError
-from vinotap_service.models import agreement
 from vinotap_service.models.families.gemma4 import Gemma4
 from vinotap_service.models.families.lfm2 import Lfm2
-from vinotap_service.models.graph import make_paged
-from vinotap_service.prompt.messages import Message, Picture
+from vinotap_service.models.runtime.graph import make_paged
+from vinotap_service.models.store import verification
 from vinotap_service.serving.options import SamplingOptions
 from vinotap_service.serving.request import RawPrompt, Request
 
@@ -144,7 +144,7 @@ def test_token_types_in_all_of_gemmas_layers_are_mended_and_else_caught(tiny, tm
         for node in others:
             node.input(25).replace_source_output(first.input_value(25))
 
-    monkeypatch.setattr("vinotap_service.models.program.make_paged", with_the_fault_of_other_exports)
+    monkeypatch.setattr("vinotap_service.models.runtime.program.make_paged", with_the_fault_of_other_exports)
     assert models.load(tiny("gemma4_both_ways").export, cache_dir=tmp_path / "mended").paged
     monkeypatch.setattr(Gemma4, "repair_paged", lambda self, graph: None)
     with pytest.raises(StartupError, match="disagrees with its stateful one"):
@@ -152,9 +152,9 @@ def test_token_types_in_all_of_gemmas_layers_are_mended_and_else_caught(tiny, tm
 
 
 def test_the_check_runs_once_and_a_model_that_fails_it_falls_back(tiny_export, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(agreement, "_TOLERANCE", -1)
+    monkeypatch.setattr(verification, "_TOLERANCE", -1)
     monkeypatch.setattr("vinotap_service.models.loading.FallbackRunner._start_worker", lambda self: (1, "", -1))
     assert not models.load(tiny_export, cache_dir=tmp_path).paged
     assert "disagrees" in caplog.text
-    monkeypatch.setattr(agreement, "_compare", None)
+    monkeypatch.setattr(verification, "_compare", None)
     assert not models.load(tiny_export, cache_dir=tmp_path).paged

@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 from tests.support import models
 from tests.support.models import GPT2_MODEL, PROSE, TEXT_MODEL, VISION_MODEL, checkpoint, only, run_jobs
 from tests.support.pictures import draw_text, encode
+from vinotap_service.chat.messages import Message, Picture
 from vinotap_service.engine.job import Job, PromptDone
 from vinotap_service.engine.sampling import Sampling
-from vinotap_service.prompt.messages import Message, Picture
 from vinotap_service.serving.request import RawPrompt, Request
 
 WIDE, SMALL = draw_text("Objects 2718", (1200, 300)), draw_text("9", (300, 200), background="orange")

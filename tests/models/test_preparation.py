@@ -12,9 +12,9 @@ from tests.support import models
 from tests.support.servers import VINOTAP, Handler, environment, free_port, http_server, is_gone, run_vinotap, wait_for
 from vinotap_service import resources
 from vinotap_service.errors import StartupError
-from vinotap_service.models.compiler import Compiler
 from vinotap_service.models.options import ModelOptions
-from vinotap_service.models.store import build_once
+from vinotap_service.models.runtime.compiler import Compiler
+from vinotap_service.models.store.entries import build_once
 
 COMMIT = "a" * 40
 

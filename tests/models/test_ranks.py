@@ -12,9 +12,9 @@ from tests.support.servers import CACHE_DIR
 from vinotap_service.engine.job import Prompt
 from vinotap_service.engine.runner import Chunk
 from vinotap_service.errors import StartupError
-from vinotap_service.models import reduction
 from vinotap_service.models.options import ModelOptions
-from vinotap_service.models.ranks import Ranks, Samples
+from vinotap_service.models.variants import reduction
+from vinotap_service.models.variants.ranks import Ranks, Samples
 
 
 def projections_of(model):

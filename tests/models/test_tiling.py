@@ -5,7 +5,7 @@ from PIL import Image
 
 from tests.support.models import VISION_MODEL, checkpoint
 from vinotap_service.models.families.smolvlm import SmolVlmTiler
-from vinotap_service.models.folder import ModelFolder
+from vinotap_service.models.store.folder import ModelFolder
 
 
 @pytest.fixture(scope="module")

@@ -10,9 +10,9 @@ from tests.support.servers import CACHE_DIR
 from vinotap_service.engine.core import Engine
 from vinotap_service.engine.job import Failed
 from vinotap_service.engine.scheduler import Budget
-from vinotap_service.models.folder import SMALL_FILES
 from vinotap_service.models.loading import load_model
 from vinotap_service.models.options import ModelOptions
+from vinotap_service.models.store.folder import SMALL_FILES
 from vinotap_service.serving.model import ServedModel, ServingOptions
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -19,12 +19,18 @@ _PICTURE_URL = "vinotap.v1.Image.url"
 class Limits(Protocol):
     """Each is the flag of the same name."""
 
-    max_values: int
-    max_text_mb: int
-    max_messages: int
-    max_images: int
-    max_tools: int
-    max_stop_strings: int
+    @property
+    def max_values(self) -> int: ...
+    @property
+    def max_text_mb(self) -> int: ...
+    @property
+    def max_messages(self) -> int: ...
+    @property
+    def max_images(self) -> int: ...
+    @property
+    def max_tools(self) -> int: ...
+    @property
+    def max_stop_strings(self) -> int: ...
 
 
 def require_counts(request: GenerateRequest | TokenizeRequest, limits: Limits) -> None:

@@ -9,15 +9,15 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
+from vinotap_service.chat.formats.calls import Tool, ToolCall
+from vinotap_service.chat.grammar import OutputFormat
+from vinotap_service.chat.messages import Message, Picture
+from vinotap_service.chat.reply.events import Called, Done, Reasoning, Text
 from vinotap_service.cli.loading import load_served_model
 from vinotap_service.cli.service import new_service
 from vinotap_service.cli.settings import Settings
 from vinotap_service.errors import gist
 from vinotap_service.limits import MIB
-from vinotap_service.markup.calls import Tool, ToolCall
-from vinotap_service.prompt.grammar import OutputFormat
-from vinotap_service.prompt.messages import Message, Picture
-from vinotap_service.reply.events import Called, Done, Reasoning, Text
 from vinotap_service.serving.metrics import resident_bytes
 from vinotap_service.serving.options import SamplingOptions
 from vinotap_service.serving.request import RawPrompt, Request

@@ -9,11 +9,11 @@ from typing import Any
 from google.protobuf.empty_pb2 import Empty
 from ray import serve
 
-from vinotap_service.cli.observing import set_up_logs, set_up_traces
 from vinotap_service.cli.service import load_into, new_service
 from vinotap_service.cli.settings import FLAGS, Settings, read_settings
 from vinotap_service.errors import RequestError, StartupError
 from vinotap_service.isolation import forbid_torch
+from vinotap_service.logs import set_up_logs, set_up_traces
 from vinotap_service.rpc.calls import tenant_in
 from vinotap_service.rpc.conversations import ConversationServicer
 from vinotap_service.rpc.errors import abort

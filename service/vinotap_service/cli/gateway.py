@@ -12,11 +12,11 @@ import uvicorn
 
 from vinotap_gateway.app import create_app
 from vinotap_gateway.options import GatewayOptions
-from vinotap_service import children
-from vinotap_service.cli import ports, security
-from vinotap_service.cli.observing import set_up_traces
+from vinotap_service.cli import security
 from vinotap_service.cli.settings import Settings
 from vinotap_service.limits import MIB
+from vinotap_service.logs import set_up_traces
+from vinotap_service.processes import children, ports
 
 log = logging.getLogger(__name__)
 

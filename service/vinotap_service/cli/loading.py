@@ -12,13 +12,13 @@ from vinotap_service.cli.settings import Settings
 from vinotap_service.engine.scheduler import Budget
 from vinotap_service.errors import StartupError, gist
 from vinotap_service.limits import Limits
-from vinotap_service.models import memory
-from vinotap_service.models.folder import ModelFolder
 from vinotap_service.models.loading import LoadedModel, load_model
 from vinotap_service.models.options import ModelOptions
-from vinotap_service.models.preparation import Report
-from vinotap_service.models.ranks import Figures, Ranks
-from vinotap_service.models.runner import PagedRunner
+from vinotap_service.models.runtime import memory
+from vinotap_service.models.runtime.runner import PagedRunner
+from vinotap_service.models.store.folder import ModelFolder
+from vinotap_service.models.store.preparation import Report
+from vinotap_service.models.variants.ranks import Figures, Ranks
 from vinotap_service.serving import calibration
 from vinotap_service.serving.entropy import EntropyOptions
 from vinotap_service.serving.model import ServedModel, ServingOptions

@@ -7,11 +7,11 @@ import sys
 from importlib.metadata import version
 from typing import NoReturn
 
-from vinotap_service.children import follow_parent
-from vinotap_service.cli.observing import set_up_logs
 from vinotap_service.cli.settings import FLAGS, Settings, flag_name, read_settings
 from vinotap_service.errors import StartupError
 from vinotap_service.isolation import forbid_torch
+from vinotap_service.logs import set_up_logs
+from vinotap_service.processes.children import follow_parent
 
 _COMMANDS = {
     "serve": "run the service and the gateway",

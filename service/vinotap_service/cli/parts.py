@@ -7,9 +7,8 @@ import subprocess
 import time
 from contextlib import suppress
 
-from vinotap_service import children
-from vinotap_service.cli import ports
 from vinotap_service.cli.settings import variable_name
+from vinotap_service.processes import children, ports
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import grpc
 
-from vinotap_service.cli import ports
 from vinotap_service.cli.settings import Settings
 from vinotap_service.errors import StartupError, gist
 from vinotap_service.keys import Keys
+from vinotap_service.processes import ports
 
 log = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import uvloop
 
-from vinotap_service import children
-from vinotap_service.cli import ports, security
-from vinotap_service.cli.observing import set_up_traces
+from vinotap_service.cli import security
 from vinotap_service.cli.settings import Settings, flag_name
 from vinotap_service.conversations.store import StoreOptions
 from vinotap_service.errors import RequestError, StartupError
 from vinotap_service.limits import Limits
+from vinotap_service.logs import set_up_traces
+from vinotap_service.processes import children, ports
 from vinotap_service.rpc.health_port import serve_health
 from vinotap_service.rpc.server import RpcServer
 from vinotap_service.serving.entropy import EntropyOptions

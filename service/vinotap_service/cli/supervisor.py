@@ -9,11 +9,11 @@ import time
 import psutil
 
 from vinotap_service import resources
-from vinotap_service.cli import ports
 from vinotap_service.cli.parts import EXIT_SECONDS, Part
 from vinotap_service.cli.settings import Settings, flag_name
 from vinotap_service.errors import StartupError
 from vinotap_service.keys import Keys
+from vinotap_service.processes import ports
 
 log = logging.getLogger(__name__)
 

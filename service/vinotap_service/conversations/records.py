@@ -5,8 +5,8 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from vinotap_service.markup.calls import ToolCall
-from vinotap_service.prompt.messages import Message, Picture
+from vinotap_service.chat.formats.calls import ToolCall
+from vinotap_service.chat.messages import Message, Picture
 
 FORMAT = 1
 

@@ -10,17 +10,17 @@ import openvino as ov
 
 from vinotap_service.engine.runner import Chunk
 from vinotap_service.errors import StartupError, gist
-from vinotap_service.models import memory
-from vinotap_service.models.agreement import find_disagreement
-from vinotap_service.models.compiler import Compiler, bound_kernel_cache
-from vinotap_service.models.devices import open_on_best_device
-from vinotap_service.models.fallback.runner import FallbackRunner
 from vinotap_service.models.families import PAGED_FAMILIES, family_of
-from vinotap_service.models.folder import ModelFolder
-from vinotap_service.models.graph import Weights, read_graph, weigh
 from vinotap_service.models.options import ModelOptions
-from vinotap_service.models.preparation import Report, prepare
-from vinotap_service.models.runner import PagedRunner
+from vinotap_service.models.runtime import memory
+from vinotap_service.models.runtime.compiler import Compiler, bound_kernel_cache
+from vinotap_service.models.runtime.devices import open_on_best_device
+from vinotap_service.models.runtime.fallback.runner import FallbackRunner
+from vinotap_service.models.runtime.graph import Weights, read_graph, weigh
+from vinotap_service.models.runtime.runner import PagedRunner
+from vinotap_service.models.store.folder import ModelFolder
+from vinotap_service.models.store.preparation import Report, prepare
+from vinotap_service.models.store.verification import find_disagreement
 
 log = logging.getLogger(__name__)
 

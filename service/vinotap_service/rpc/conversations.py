@@ -9,10 +9,10 @@ import vinotap
 from vinotap.messages import image_url
 from vinotap.v1 import conversation_pb2 as pb
 from vinotap.v1 import conversation_pb2_grpc, message_pb2
+from vinotap_service.chat.messages import Message, Picture
 from vinotap_service.conversations import records
 from vinotap_service.conversations.store import Head, Key, Snapshot
 from vinotap_service.errors import Reason, RequestError
-from vinotap_service.prompt.messages import Message, Picture
 from vinotap_service.rpc.calls import handling
 from vinotap_service.rpc.errors import Context
 from vinotap_service.serving.options import require_range

@@ -10,7 +10,7 @@ import grpc
 
 from vinotap.v1 import error_pb2, generation_pb2_grpc
 from vinotap.v1 import generation_pb2 as pb
-from vinotap_service.reply.events import Done
+from vinotap_service.chat.reply.events import Done
 from vinotap_service.rpc.calls import Caller, as_request_error, handling, tenant_in
 from vinotap_service.rpc.errors import Context, code_of
 from vinotap_service.rpc.replies import join_events, write_event

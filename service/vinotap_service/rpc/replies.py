@@ -5,7 +5,7 @@ from typing import Any
 
 from vinotap.v1 import budget_pb2, entropy_pb2, message_pb2
 from vinotap.v1 import generation_pb2 as pb
-from vinotap_service.reply.events import (
+from vinotap_service.chat.reply.events import (
     Accepted,
     Called,
     ChoiceEnd,

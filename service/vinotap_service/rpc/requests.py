@@ -7,11 +7,11 @@ from typing import Any, Literal, TypeVar
 from google.protobuf import struct_pb2
 
 from vinotap.v1 import budget_pb2, entropy_pb2, generation_pb2, message_pb2
+from vinotap_service.chat.formats.calls import Tool, ToolCall
+from vinotap_service.chat.grammar import OutputFormat
+from vinotap_service.chat.messages import Detail, Message, Picture, Role
 from vinotap_service.errors import invalid, over_limit
 from vinotap_service.limits import Limits
-from vinotap_service.markup.calls import Tool, ToolCall
-from vinotap_service.prompt.grammar import OutputFormat
-from vinotap_service.prompt.messages import Detail, Message, Picture, Role
 from vinotap_service.serving.entropy import EntropyOptions
 from vinotap_service.serving.options import OPTION_NAMES, SamplingOptions
 from vinotap_service.serving.request import RawPrompt, Request, Wishes

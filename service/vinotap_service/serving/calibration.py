@@ -7,12 +7,12 @@ from itertools import cycle, product
 
 from PIL import Image, ImageDraw, ImageFont
 
+from vinotap_service.chat.messages import Message, Picture
 from vinotap_service.engine.job import Failed, Job, Prompt, Token
 from vinotap_service.engine.sampling import Sampling
 from vinotap_service.errors import StartupError
 from vinotap_service.models.loading import LoadedModel
-from vinotap_service.models.ranks import Samples
-from vinotap_service.prompt.messages import Message, Picture
+from vinotap_service.models.variants.ranks import Samples
 from vinotap_service.serving.model import ServedModel
 from vinotap_service.serving.request import RawPrompt, Request
 

@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
+from vinotap_service.chat.reply.choice import ChoiceWriter
+from vinotap_service.chat.reply.events import Accepted, Event, join_texts
 from vinotap_service.engine.job import Failed, Finished, Job, PromptDone, Started, Token, Update
 from vinotap_service.limits import Limits
-from vinotap_service.reply.choice import ChoiceWriter
-from vinotap_service.reply.events import Accepted, Event, join_texts
 from vinotap_service.serving.bridge import EngineBridge, Inbox
 from vinotap_service.serving.meter import Meter
 

@@ -10,14 +10,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from vinotap_service.budgets.controller import Controller
+from vinotap_service.budgets.forecast import Forecast, Work, forecast
+from vinotap_service.budgets.sensors import Reading, Sensors
+from vinotap_service.chat.messages import Picture
+from vinotap_service.chat.reply.events import Lever
 from vinotap_service.engine.job import FULL_RANK, Job
 from vinotap_service.engine.scheduler import QUEUE_PATIENCE_SECONDS
 from vinotap_service.errors import Reason, RequestError, invalid
-from vinotap_service.governor.controller import Controller
-from vinotap_service.governor.forecast import Forecast, Work, forecast
-from vinotap_service.governor.sensors import Reading, Sensors
-from vinotap_service.prompt.messages import Picture
-from vinotap_service.reply.events import Lever
 from vinotap_service.serving.bridge import EngineBridge
 from vinotap_service.serving.exchange import Strand
 from vinotap_service.serving.request import Request, Wishes

@@ -2,8 +2,8 @@
 
 import time
 
+from vinotap_service.chat.reply.events import Done, Timing, Usage
 from vinotap_service.engine.job import Started, Token
-from vinotap_service.reply.events import Done, Timing, Usage
 from vinotap_service.serving.metrics import Metrics
 
 

@@ -10,8 +10,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disa
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
+from vinotap_service.chat.reply.events import Timing
 from vinotap_service.errors import Reason
-from vinotap_service.reply.events import Timing
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 

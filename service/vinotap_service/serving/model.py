@@ -8,31 +8,31 @@ import time
 import uuid
 from dataclasses import dataclass, field, replace
 
+from vinotap_service.budgets.costs import CostModel
+from vinotap_service.chat.grammar import GrammarCompiler, OutputFormat
+from vinotap_service.chat.messages import Chat, Message
+from vinotap_service.chat.reply.choice import ChoiceWriter
+from vinotap_service.chat.reply.events import Accepted
+from vinotap_service.chat.template import ChatTemplate
+from vinotap_service.chat.tokenizer import Tokenizer, TooManyTokensError
+from vinotap_service.chat.vocabulary import Vocabulary
 from vinotap_service.engine.core import Engine
 from vinotap_service.engine.guide import Guidance
 from vinotap_service.engine.job import Job, Prompt
 from vinotap_service.engine.sampling import Sampling
 from vinotap_service.engine.scheduler import Budget
 from vinotap_service.errors import Reason, RequestError, invalid, over_limit
-from vinotap_service.governor.costs import CostModel
 from vinotap_service.limits import MIB, Limits
-from vinotap_service.models.devices import encode_sample
-from vinotap_service.models.fallback import runner as fallback
+from vinotap_service.media.addresses import AddressPolicy
+from vinotap_service.media.fetching import Fetcher
+from vinotap_service.media.tiling import PictureCutter
 from vinotap_service.models.loading import LoadedModel
-from vinotap_service.models.ranks import Figures
-from vinotap_service.models.runner import PagedRunner
-from vinotap_service.prompt.addresses import AddressPolicy
-from vinotap_service.prompt.builder import PromptBuilder
-from vinotap_service.prompt.fetching import Fetcher
-from vinotap_service.prompt.grammar import GrammarCompiler, OutputFormat
-from vinotap_service.prompt.messages import Chat, Message
-from vinotap_service.prompt.pictures import PictureCutter
-from vinotap_service.prompt.template import ChatTemplate
-from vinotap_service.prompt.tokenizer import Tokenizer, TooManyTokensError
-from vinotap_service.reply.choice import ChoiceWriter
-from vinotap_service.reply.events import Accepted
-from vinotap_service.reply.vocabulary import Vocabulary
+from vinotap_service.models.runtime.devices import encode_sample
+from vinotap_service.models.runtime.fallback import runner as fallback
+from vinotap_service.models.runtime.runner import PagedRunner
+from vinotap_service.models.variants.ranks import Figures
 from vinotap_service.serving import suggestions
+from vinotap_service.serving.builder import PromptBuilder
 from vinotap_service.serving.entropy import DEFAULT_MIN_P, EntropyOptions, warnings_about
 from vinotap_service.serving.exchange import Strand
 from vinotap_service.serving.options import SamplingOptions, from_generation_config

@@ -9,11 +9,11 @@ from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from vinotap_service.chat.reply.events import ChoiceEnd, Done, Event, Spending, Text, Usage
 from vinotap_service.conversations.store import Store, StoreOptions
 from vinotap_service.errors import Reason, RequestError, invalid
 from vinotap_service.keys import Keys
 from vinotap_service.limits import Limits
-from vinotap_service.reply.events import ChoiceEnd, Done, Event, Spending, Text, Usage
 from vinotap_service.serving import suggestions
 from vinotap_service.serving.bridge import EngineBridge
 from vinotap_service.serving.exchange import Exchange

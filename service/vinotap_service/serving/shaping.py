@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 
 from llguidance import LLMatcher
 
+from vinotap_service.chat.formats.thoughts import ThoughtTags
+from vinotap_service.chat.grammar import CallRule, GrammarCompiler
+from vinotap_service.chat.messages import Chat
+from vinotap_service.chat.reply.choice import Style
+from vinotap_service.chat.reply.parser import Syntax
+from vinotap_service.chat.template import ChatTemplate
+from vinotap_service.chat.tokenizer import Tokenizer
+from vinotap_service.chat.vocabulary import Vocabulary
 from vinotap_service.engine.guide import Guidance, Thought
 from vinotap_service.errors import Reason, RequestError, invalid
-from vinotap_service.markup.thoughts import ThoughtTags
-from vinotap_service.prompt.grammar import CallRule, GrammarCompiler
-from vinotap_service.prompt.messages import Chat
-from vinotap_service.prompt.template import ChatTemplate
-from vinotap_service.prompt.tokenizer import Tokenizer
-from vinotap_service.reply.choice import Style
-from vinotap_service.reply.parser import Syntax
-from vinotap_service.reply.vocabulary import Vocabulary
 from vinotap_service.serving.request import Request
 
 _TAG_TOKENS = 32  # more than any tag takes

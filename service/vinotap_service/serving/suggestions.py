@@ -3,11 +3,11 @@
 import codecs
 import re
 
+from vinotap_service.chat.reply.choice import ChoiceWriter, Style
+from vinotap_service.chat.reply.events import Event, Text
+from vinotap_service.chat.vocabulary import Vocabulary
 from vinotap_service.engine.job import Finish
 from vinotap_service.engine.logprobs import Score
-from vinotap_service.reply.choice import ChoiceWriter, Style
-from vinotap_service.reply.events import Event, Text
-from vinotap_service.reply.vocabulary import Vocabulary
 
 DEFAULT_TOKENS, MOST_TOKENS = 20, 30
 

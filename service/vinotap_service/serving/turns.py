@@ -12,14 +12,14 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
+from vinotap_service.chat.formats.calls import ToolCall
+from vinotap_service.chat.messages import Message
+from vinotap_service.chat.reply.events import Called, ChoiceEnd, Done, Event, Reasoning, StoredTurn, Text, Usage
 from vinotap_service.conversations import records, store
 from vinotap_service.conversations.records import Turn
 from vinotap_service.conversations.store import Head, Key, Store
 from vinotap_service.errors import RequestError, invalid
 from vinotap_service.limits import MIB
-from vinotap_service.markup.calls import ToolCall
-from vinotap_service.prompt.messages import Message
-from vinotap_service.reply.events import Called, ChoiceEnd, Done, Event, Reasoning, StoredTurn, Text, Usage
 from vinotap_service.serving.governing import within_deadline
 from vinotap_service.serving.meter import Meter
 from vinotap_service.serving.request import Request

@@ -5,7 +5,7 @@ from vinotap_service.models.families.gemma4 import Gemma4
 from vinotap_service.models.families.lfm2 import Lfm2
 from vinotap_service.models.families.smolvlm import SmolVlm
 from vinotap_service.models.families.text import TextFamily, VisionFamily
-from vinotap_service.models.folder import ModelFolder
+from vinotap_service.models.store.folder import ModelFolder
 
 PAGED_FAMILIES = {name: family for family in (TextFamily, Lfm2, SmolVlm, Gemma4) for name in family.model_types}
 

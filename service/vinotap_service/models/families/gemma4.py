@@ -9,13 +9,13 @@ from openvino import opset13 as ops
 from PIL import Image
 from transformers.models.gemma4 import image_processing_pil_gemma4 as processing
 
+from vinotap_service.chat.messages import Detail
 from vinotap_service.engine.job import Tile
 from vinotap_service.engine.logprobs import Floats
-from vinotap_service.models.compiler import Compiler
+from vinotap_service.media.tiling import Layout
 from vinotap_service.models.families.text import VisionFamily, read_image_processor
-from vinotap_service.models.folder import ModelFolder
-from vinotap_service.prompt.messages import Detail
-from vinotap_service.prompt.pictures import Layout
+from vinotap_service.models.runtime.compiler import Compiler
+from vinotap_service.models.store.folder import ModelFolder
 
 _SOFT_TOKENS = {"low": 70, "auto": 280, "high": 1120}
 # Inputs of a PagedAttention node.

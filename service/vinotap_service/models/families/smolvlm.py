@@ -7,13 +7,13 @@ from numpy.typing import NDArray
 from PIL import Image
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
+from vinotap_service.chat.messages import Detail
 from vinotap_service.engine.job import Tile
 from vinotap_service.engine.logprobs import Floats
-from vinotap_service.models.compiler import Compiler
+from vinotap_service.media.tiling import Layout
 from vinotap_service.models.families.text import VisionFamily, read_image_processor
-from vinotap_service.models.folder import ModelFolder
-from vinotap_service.prompt.messages import Detail
-from vinotap_service.prompt.pictures import Layout
+from vinotap_service.models.runtime.compiler import Compiler
+from vinotap_service.models.store.folder import ModelFolder
 
 _FENCE = "<fake_token_around_image>"
 

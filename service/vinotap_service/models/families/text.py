@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from vinotap_service.engine.job import Tile
 from vinotap_service.engine.logprobs import Floats
 from vinotap_service.errors import StartupError
-from vinotap_service.models.compiler import Compiler
-from vinotap_service.models.folder import ModelFolder
-from vinotap_service.prompt.pictures import Tiler
+from vinotap_service.media.tiling import Tiler
+from vinotap_service.models.runtime.compiler import Compiler
+from vinotap_service.models.store.folder import ModelFolder
 
 
 class TextFamily:

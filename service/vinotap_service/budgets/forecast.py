@@ -1,0 +1,67 @@
+"""Predicts when a job would begin and end, beside the work that is already admitted."""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+
+from vinotap_service.budgets.costs import CostModel
+from vinotap_service.engine.job import Job
+from vinotap_service.engine.pacing import PROMPT_PATIENCE, Span
+
+_BRANCHES = 3  # the rows that a token takes, on average, when looking ahead
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """What is left of a job."""
+
+    job: Job
+    computed: int
+    picture_tokens: int  # not yet encoded
+    ahead: bool = False  # of the job that is being forecast
+
+    @property
+    def tokens_left(self) -> int:
+        return max(self.job.expected_tokens - max(self.computed - len(self.job.prompt.tokens), 0), 1)
+
+    @property
+    def spans(self) -> list[Span]:
+        rows = self.job.choices * (min(_BRANCHES, self.job.entropy.candidates) if self.job.entropy else 1)
+        return [(max(self.computed, len(self.job.prompt.tokens)), 1)] * rows
+
+
+@dataclass(frozen=True, slots=True)
+class Forecast:
+    """In seconds."""
+
+    first_token: float
+    per_token: float
+    total: float
+    machine: float  # what it adds to all the work, its own and that which it slows
+
+
+def forecast(own: list[Work], others: list[Work], costs: CostModel, step_tokens: int) -> Forecast:
+    def reading(work: Work) -> float:
+        length = max(len(work.job.prompt.tokens) - work.computed, 0)
+        return costs.prompt(work.job.rank, work.computed, length, step_tokens) + costs.picture(work.picture_tokens)
+
+    ahead = [work for work in others if work.ahead]
+    # A prompt may have to wait for the replies that are due before it, but not past their time or its own patience.
+    steps = sum(len(work.job.prompt.tiles) + 1 + len(work.job.prompt.tokens) // step_tokens for work in own)
+    turn, now = _round(ahead, costs), time.monotonic()
+    waits = [min(work.tokens_left * turn, work.job.due - now) for work in ahead if work.job.due]
+    shielded = min(max([0, *waits]), steps * PROMPT_PATIENCE)
+    own_reading = sum(map(reading, own))
+    first_token = sum(map(reading, ahead)) + shielded + own_reading
+    tokens, per_token = max(work.tokens_left for work in own), _round(own + others, costs)
+    shared = min(tokens, max((work.tokens_left for work in others), default=0))
+    writing = shared * (per_token - _round(others, costs)) + (tokens - shared) * _round(own, costs)
+    return Forecast(first_token, per_token, first_token + (tokens - 1) * per_token, own_reading + writing)
+
+
+def _round(works: list[Work], costs: CostModel) -> float:
+    """The time for each to get a token. Ranks cannot share a step, so each pays for one of its own."""
+    spans: dict[int, list[Span]] = defaultdict(list)
+    for work in works:
+        spans[work.job.rank] += work.spans
+    return sum(costs.step(rank, own) for rank, own in spans.items())

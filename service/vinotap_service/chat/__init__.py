@@ -1,0 +1,1 @@
+"""Messages, templates, tokens and grammars, and the parser of a reply."""

@@ -1,0 +1,41 @@
+"""A chat, as the service sees it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from vinotap_service.chat.formats.calls import Tool, ToolCall
+
+Role = Literal["system", "user", "assistant", "tool"]
+Detail = Literal["low", "auto", "high"]
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    source: bytes | str  # the file's content, or its URL
+    detail: Detail = "auto"
+    field: str = "image"  # where it stands in the request, for errors
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: Role
+    content: tuple[str | Picture, ...]
+    name: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""
+    reasoning: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    messages: list[Message]
+    tools: list[Tool] = field(default_factory=list)
+    thinking: bool = False
+    open_thought: bool = False  # begin the thought in the prompt, even if the template leaves that to the model
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    tenant: str = ""  # no cache is shared with another
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [part for message in self.messages for part in message.content if isinstance(part, Picture)]

@@ -1,0 +1,155 @@
+"""The events of one choice, as its tokens arrive."""
+
+import codecs
+import secrets
+from collections import deque
+from dataclasses import dataclass, field
+
+from vinotap_service.chat.formats.calls import ToolCall
+from vinotap_service.chat.formats.thoughts import THINK
+from vinotap_service.chat.reply.events import (
+    Called,
+    ChoiceEnd,
+    Echo,
+    Event,
+    Reasoning,
+    ScoredToken,
+    Text,
+    TokenLogprob,
+    Traced,
+)
+from vinotap_service.chat.reply.parser import Piece, Place, ReplyParser, Syntax
+from vinotap_service.chat.reply.stops import StopFilter
+from vinotap_service.chat.vocabulary import Vocabulary
+from vinotap_service.engine.job import Finish
+from vinotap_service.engine.logprobs import Score
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+@dataclass(frozen=True, slots=True)
+class Style:
+    syntax: Syntax = field(default_factory=Syntax)
+    stops: tuple[str, ...] = ()
+    drop_first_space: bool = False
+    inline_thoughts: bool = False
+    single_call: bool = False
+
+
+class ChoiceWriter:
+    """Emits whole characters only. Stop strings and log probabilities concern the answer, not thoughts or calls."""
+
+    def __init__(self, index: int, vocabulary: Vocabulary, style: Style) -> None:
+        self.index = index
+        self.ended = False
+        self.reasoning_tokens = 0
+        self._vocabulary = vocabulary
+        self._style = style
+        self._tags = {tag.encode() for tag in style.syntax.tags}
+        self._decoder = _Utf8Decoder("replace")
+        self._parser = ReplyParser(style.syntax)
+        self._stops = StopFilter(style.stops)
+        self._drop_space = style.drop_first_space
+        self._inline_thought_open = False
+        self._called = False
+        self._undecided_tokens = 0  # those that may yet turn out to open a thought
+        # Characters of the answer, with the echo's: those that the parser gave, and those that passed the stops too.
+        self._parsed = self._emitted = 0
+        self._logprobs: deque[TokenLogprob] = deque()
+
+    def echo(self, prompt: list[int], text: str | None, scores: list[Score] | None) -> Echo:
+        """Repeats the prompt: `text` as the caller wrote it, else the tokens' own. Call it before any `push`."""
+        # A start token that the tokenizer added is no part of the caller's text.
+        added_start = text is not None and not text.encode().startswith(self._vocabulary[prompt[0]])
+        hidden = 1 if added_start and prompt[0] in self._vocabulary.controls else 0
+        first_word = self._vocabulary.first_word(prompt)
+        decoder, offset, logprobs = _Utf8Decoder("replace"), 0, []
+        for position in range(hidden, len(prompt) if scores is not None else 0):
+            score = scores[position - 1] if scores and position else None
+            logprobs.append(self._logprob(prompt[position], score, offset, position == first_word))
+            offset += len(decoder.decode(logprobs[-1].token.data))
+        return self.repeat(Echo(self.index, self._vocabulary.decode(prompt) if text is None else text, logprobs))
+
+    def repeat(self, echo: Echo) -> Echo:
+        """Begins with the echo that another choice of the same prompt made."""
+        self._parsed = self._emitted = len(echo.text)
+        return Echo(self.index, echo.text, echo.logprobs)
+
+    def push(self, token: int, score: Score | None) -> list[Event]:
+        drop_space, self._drop_space = self._drop_space, False
+        data = self._bytes(token, drop_space)
+        silent = token in self._vocabulary.controls and data not in self._tags
+        offset, place = self._parsed + len(self._parser.held), self._parser.place
+        pieces = self._parser.push("" if silent else self._decoder.decode(data))
+        self._undecided_tokens += 1
+        if Place.THOUGHT in (place, self._parser.place):
+            self.reasoning_tokens += self._undecided_tokens
+        if self._parser.place is not Place.ANSWER or place is not Place.ANSWER or not self._parser.held:
+            self._undecided_tokens = 0
+        if score and place is Place.ANSWER:
+            self._logprobs.append(self._logprob(token, score, offset, drop_space))
+        events = self._write(pieces)
+        if self._parser.place is not Place.ANSWER:  # the last tokens have turned out to be a tag
+            self._logprobs = deque(one for one in self._logprobs if one.text_offset < self._parsed)
+        return events + (self._end("stop") if self._stops.matched or self._has_its_call else [])
+
+    def finish(self, reason: Finish) -> list[Event]:
+        """Releases the held text. The bytes of an unfinished character are no text, and are left out."""
+        events = self._write(self._parser.push("", reason))
+        if not self._stops.matched:
+            events += self._text(self._stops.push("", last=True), last=True)
+        return events + self._end(reason)
+
+    @property
+    def _has_its_call(self) -> bool:
+        return self._called and self._style.single_call
+
+    def _write(self, pieces: list[Piece]) -> list[Event]:
+        events: list[Event] = []
+        for piece in pieces:
+            if self._stops.matched or self._has_its_call:
+                break
+            events += self._inline_tag(opened=piece.place is Place.THOUGHT)
+            if piece.place is Place.ANSWER:
+                self._parsed += len(piece.text)
+                events += self._text(self._stops.push(piece.text))
+                continue
+            events += self._text(self._stops.push("", last=True))  # keeps the order
+            if piece.place is Place.THOUGHT:
+                events.append((Text if self._style.inline_thoughts else Reasoning)(self.index, piece.text, []))
+            else:
+                self._called = True
+                events.append(Called(self.index, ToolCall(f"call_{secrets.token_hex(12)}", piece.name, piece.text)))
+        return events
+
+    def _inline_tag(self, opened: bool) -> list[Event]:
+        if not self._style.inline_thoughts or opened == self._inline_thought_open:
+            return []
+        self._inline_thought_open = opened
+        return [Text(self.index, THINK.openings[0] if opened else THINK.closing, [])]
+
+    def _text(self, text: str, last: bool = False) -> list[Event]:
+        self._emitted += len(text)
+        everything = last and not self._stops.matched
+        logprobs = []
+        while self._logprobs and (everything or self._logprobs[0].text_offset < self._emitted):
+            logprobs.append(self._logprobs.popleft())
+        return [Text(self.index, text, logprobs)] if text or logprobs else []
+
+    def _end(self, reason: Finish) -> list[Event]:
+        self.ended = True
+        if self._stops.matched:
+            # With a format, "stop" promises a valid answer, and one that a stop string cut is not.
+            reason = "length" if self._style.syntax.formatted else "stop"
+        end = ChoiceEnd(self.index, "tool_calls" if self._called and reason == "stop" else reason)
+        return [*self._inline_tag(opened=False), end]
+
+    def _logprob(self, token: int, score: Score | None, offset: int, drop_space: bool) -> TokenLogprob:
+        own = ScoredToken(token, self._bytes(token, drop_space), score.logprob if score else None)
+        top = [ScoredToken(i, self._bytes(i, drop_space), logprob) for i, logprob in (score.top if score else [])]
+        seen = score.lookahead if score else None
+        rivals = [(one, self._bytes(one.id, drop_space)) for one in seen.candidates] if seen else []
+        return TokenLogprob(own, top, offset, Traced(seen.alpha, rivals) if seen else None)
+
+    def _bytes(self, token: int, drop_space: bool) -> bytes:
+        return self._vocabulary[token].removeprefix(b" ") if drop_space else self._vocabulary[token]

@@ -1,0 +1,1 @@
+"""Fetches and decodes images, and cuts them into a model's tiles."""

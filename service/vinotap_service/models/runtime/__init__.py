@@ -1,0 +1,1 @@
+"""Compiles graphs for a device, and runs the engine's steps on them."""

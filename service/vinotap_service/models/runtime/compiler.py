@@ -1,0 +1,99 @@
+"""Compiles a model's graphs for one device, through a cache on disk."""
+
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import openvino as ov
+
+from vinotap_service import resources
+from vinotap_service.limits import MIB
+from vinotap_service.models.options import ModelOptions
+from vinotap_service.models.runtime.graph import is_paged, read_graph
+from vinotap_service.models.store.entries import CacheError, build_once, entry_name, stamp
+
+log = logging.getLogger(__name__)
+
+_EDITS_VERSION = 2  # raise it with any change to how graphs are edited
+_SMALL_BYTES = 512 * MIB
+# Each new number of rows in a step takes 1.2 MB in two caches, whose defaults let memory creep up for thousands of
+# requests. OpenVINO's is the larger and is quickly refilled from oneDNN's, which holds the compiled kernels.
+_OPENVINO_CACHE_ENTRIES, _ONEDNN_CACHE_ENTRIES = "32", "160"
+
+
+class Compiler:
+    def __init__(self, core: ov.Core, folder: Path, device: str, options: ModelOptions, cached: bool = True) -> None:
+        self.core = core
+        self.device = device
+        self._folder = folder
+        self._cached = cached
+        self._cache = options.cache_dir / "compiled"
+        self._config = device_config(device, options)
+
+    def compile(self, filename: str | Path, edit: Callable[[ov.Model], None] | None = None) -> ov.CompiledModel:
+        path = self._folder / filename
+        graph = read_graph(self.core, path)
+        if edit:
+            edit(graph)
+        # The CPU plugin saves paged attention without its head sizes. It then fails to load that, in silence, and
+        # compiles and saves it again at every start.
+        if not self._cached or (self.device == "CPU" and is_paged(graph)):
+            return self.compile_uncached(graph)
+        compiled = None
+
+        def compile_through(cache: Path) -> None:
+            nonlocal compiled
+            # The folder's name is the key. A fixed id spares OpenVINO from hashing all the weights for its own.
+            caching = {"CACHE_DIR": str(cache), "CACHE_BLOB_ID": "1"}
+            compiled = self.core.compile_model(graph, self.device, {**caching, **self._config})
+
+        # OpenVINO writes its cache files in place, so a killed start would leave half of one.
+        entry = self._entry(path, graph)
+        try:
+            build_once(entry, compile_through)
+        except CacheError as error:
+            log.warning("The compiled model is not cached. %s", error)
+            return compiled or self.compile_uncached(graph)
+        if compiled is None:
+            compile_through(entry)
+        return compiled
+
+    def compile_uncached(self, graph: ov.Model) -> ov.CompiledModel:
+        return self.core.compile_model(graph, self.device, self._config)
+
+    def is_small(self, filename: str | Path) -> bool:
+        """Whether starting a step's operations takes much of its time, and a copy of the weights little memory."""
+        return self.device == "CPU" and (self._folder / filename).with_suffix(".bin").stat().st_size < _SMALL_BYTES
+
+    def _entry(self, path: Path, graph: ov.Model) -> Path:
+        hardware = self.core.get_property(self.device, "FULL_DEVICE_NAME")
+        identity = graph_identity(path), len(graph.get_ops()), hardware, sorted(self._config.items())
+        return self._cache / entry_name(f"{path.stem}-{self.device}", identity)
+
+
+def graph_identity(path: Path) -> object:
+    """Changes with a graph's files, and with the code that compiles them."""
+    return str(path), stamp(path), stamp(path.with_suffix(".bin")), _EDITS_VERSION, ov.__version__
+
+
+def bound_kernel_cache(options: ModelOptions) -> None:
+    """oneDNN reads this once, so call it before compiling. It would bind a GPU too, whose kernels are slow to build."""
+    if options.device == "CPU" or not any(name.startswith("GPU") for name in ov.Core().available_devices):
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", _ONEDNN_CACHE_ENTRIES)
+
+
+def device_config(device: str, options: ModelOptions) -> dict[str, str]:
+    # Exports differ in their default, and an 8-bit cache moves logits by as much as 0.5.
+    config = {"KV_CACHE_PRECISION": "f16"}
+    if options.precision != "auto":
+        config["INFERENCE_PRECISION_HINT"] = options.precision
+    if device == "CPU":
+        # Left alone, OpenVINO picks bf16 where the CPU has it, and results then differ from machine to machine.
+        config.setdefault("INFERENCE_PRECISION_HINT", "f32")
+        config["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "64"  # a tenth faster on batches than OpenVINO's 32
+        config["CPU_RUNTIME_CACHE_CAPACITY"] = _OPENVINO_CACHE_ENTRIES
+        if threads := options.threads or resources.cpu_quota():
+            config["INFERENCE_NUM_THREADS"] = str(threads)
+            config["ENABLE_CPU_PINNING"] = "NO"  # processes that share a machine would all pick its first cores
+    return {**config, **options.ov_config}

@@ -1,0 +1,87 @@
+"""Chooses the device. A GPU's driver can compile a model and still compute nonsense, so `auto` tries it first."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from vinotap_service.engine.job import Tile
+from vinotap_service.engine.logprobs import Floats
+from vinotap_service.engine.runner import Chunk
+from vinotap_service.errors import StartupError, gist
+from vinotap_service.models.runtime.runner import PagedRunner
+
+log = logging.getLogger(__name__)
+
+_TRIAL_TOKENS = 6
+_NEAR_TIE = 0.5  # in logits: a lower precision may pick the other of two tokens this close
+_PICTURE_ERROR = 0.25  # relative
+
+
+@dataclass(frozen=True, slots=True)
+class _Trial:
+    tokens: list[int]
+    logits: Floats  # a row for each token
+    picture: Floats | None
+
+
+def open_on_best_device(
+    wanted: str, present: list[str], open_on: Callable[[str], PagedRunner], prompt: list[int]
+) -> PagedRunner:
+    if wanted != "auto":
+        if wanted not in present and f"{wanted}.0" not in present:
+            raise StartupError(f"There is no device {wanted}; set --device to auto or one of {', '.join(present)}.")
+        return open_on(wanted)
+    # OpenVINO numbers an integrated GPU 0, so a discrete one is tried first.
+    if gpus := sorted((device for device in present if device.startswith("GPU")), reverse=True):
+        reference = _try(open_on("CPU"), prompt)  # dropped at once, so two copies are never in memory
+        for gpu in gpus:
+            if runner := _open_if_it_agrees(gpu, open_on, prompt, reference):
+                return runner
+    return open_on("CPU")
+
+
+def _open_if_it_agrees(
+    device: str, open_on: Callable[[str], PagedRunner], prompt: list[int], reference: _Trial
+) -> PagedRunner | None:
+    try:
+        runner = open_on(device)
+        if _agree(_try(runner, prompt, reference.tokens), reference):
+            return runner
+        why = "its results differ from the CPU's"
+    except Exception as error:  # a driver may fail in any way
+        why = gist(error)
+    log.warning("Not using %s: %s. To insist, set --device %s.", device, why, device)
+    return None
+
+
+def _try(runner: PagedRunner, prompt: list[int], forced: list[int] | None = None) -> _Trial:
+    """Decodes a few tokens, greedily unless they are `forced`, moving to a copy of the block as a fork does."""
+    prompt = prompt[: runner.block_size - _TRIAL_TOKENS]
+    rows = [runner.run([Chunk(prompt, 0, [0], 1)])[0].copy()]
+    block = min(1, runner.block_count - 1)
+    runner.copy_block(0, block)
+    tokens: list[int] = []
+    for step in range(_TRIAL_TOKENS):
+        tokens.append(forced[step] if forced else int(rows[-1].argmax()))
+        rows.append(runner.run([Chunk(tokens[-1:], len(prompt) + step, [block], 1)])[0].copy())
+    return _Trial(tokens, np.stack(rows), encode_sample(runner))
+
+
+def encode_sample(runner: PagedRunner) -> Floats | None:
+    """None for a text model."""
+    if runner.tiler is None:
+        return None
+    [(pixels, length), *_] = runner.tiler.lay_out(Image.radial_gradient("L").convert("RGB"), "low").tiles
+    return runner.encode(Tile(b"", length, pixels))
+
+
+def _agree(trial: _Trial, reference: _Trial) -> bool:
+    picks = np.take_along_axis(reference.logits, trial.logits.argmax(axis=1, keepdims=True), axis=1)[:, 0]
+    if not np.isfinite(trial.logits).all() or (reference.logits.max(axis=1) - picks > _NEAR_TIE).any():
+        return False
+    if trial.picture is None or reference.picture is None:
+        return True
+    return bool(np.linalg.norm(trial.picture - reference.picture) <= _PICTURE_ERROR * np.linalg.norm(reference.picture))

@@ -1,0 +1,107 @@
+"""Runs the engine's steps on OpenVINO's paged attention."""
+
+from collections.abc import Callable
+from itertools import accumulate, chain
+from pathlib import Path
+
+import numpy as np
+
+from vinotap_service.engine.job import FULL_RANK, Tile
+from vinotap_service.engine.logprobs import Floats
+from vinotap_service.engine.runner import Chunk
+from vinotap_service.models.families.text import TextFamily
+from vinotap_service.models.runtime.compiler import Compiler
+from vinotap_service.models.runtime.graph import LOGIT_ROWS
+from vinotap_service.models.runtime.kv_cache import KvCache
+from vinotap_service.models.runtime.program import Inputs, Program
+from vinotap_service.models.runtime.recurrent import RecurrentSlots
+
+
+class PagedRunner:
+    """Implements the engine's Runner. `count_blocks` is given a block's bytes and tokens, and sizes the cache."""
+
+    def __init__(
+        self, family: TextFamily, compiler: Compiler, count_blocks: Callable[[int, int], int], tuned: bool = True
+    ) -> None:
+        self._family = family
+        self._compiler = compiler
+        self.tiler = family.tiler
+        self.device = compiler.device
+        self._programs = {FULL_RANK: (program := Program(family, compiler, family.language_graph))}
+        compiled = program.compiled
+        self.precision: str = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+        self.vocabulary_size: int = compiled.output(0).get_partial_shape()[-1].get_length()
+        self._cache = KvCache(compiler.core, compiled, compiler.device)
+        self.block_size = self._cache.block_size
+        self.block_count = count_blocks(self._cache.block_bytes, self.block_size)
+        self._cache.allocate(self.block_count)
+        self._slots = RecurrentSlots(self.block_size, self.block_count) if self._cache.recurrent else None
+        self.repeatable = self._slots is None  # a recurrent state is updated in place
+        steady = self.device == "CPU" and not self._cache.quantized  # writes to an 8-bit block must not run at once
+        self._least_sequences: int = compiled.get_property("INFERENCE_NUM_THREADS") if steady else 0
+        self._one_token = self._inputs([Chunk([0], 0, [0], 1)]) if tuned else None
+        program.attach(self._cache, self._one_token)
+
+    @property
+    def ranks(self) -> list[int]:
+        return sorted(self._programs, reverse=True)
+
+    def add_rank(self, rank: int, graph: Path) -> None:
+        """All ranks share the one cache."""
+        self._programs[rank] = Program(self._family, self._compiler, graph)
+        self._programs[rank].attach(self._cache, self._one_token)
+
+    def run(self, chunks: list[Chunk]) -> Floats:
+        return self._programs[chunks[0].rank].run(self._inputs(chunks)).reshape(-1, self.vocabulary_size)
+
+    def _inputs(self, chunks: list[Chunk]) -> Inputs:
+        begins = [0, *accumulate(len(chunk.tokens) for chunk in chunks)]
+        ends = [chunk.start + len(chunk.tokens) for chunk in chunks]
+        positions = (range(chunk.start, end) for chunk, end in zip(chunks, ends, strict=True))
+        rows = (range(end - chunk.logit_rows, end) for chunk, end in zip(chunks, begins[1:], strict=True))
+        tokens = np.fromiter(chain.from_iterable(chunk.tokens for chunk in chunks), np.int64)
+        pictures = [
+            (begin + offset, embeddings)
+            for chunk, begin in zip(chunks, begins, strict=False)
+            for offset, embeddings in chunk.embeddings
+        ]
+        return {
+            **self._family.embed(tokens, pictures),
+            **(self._slots.inputs(chunks) if self._slots else {}),
+            "position_ids": np.fromiter(chain.from_iterable(positions), np.int64),
+            **self._attention_inputs(chunks),
+            "max_context_len": np.array(max(ends), np.int32),
+            LOGIT_ROWS: np.fromiter(chain.from_iterable(rows), np.int64),
+        }
+
+    def _attention_inputs(self, chunks: list[Chunk]) -> Inputs:
+        """Keeps each token of a reply on one of the CPU's three attention kernels, whatever shares its step.
+
+        They differ in their last bits, which 8-bit activations can blow up into another token. One is for chunks of
+        several tokens, so drafts go in token by token. One is for fewer sequences than threads, so empty ones pad.
+        """
+        spans: list[tuple[int, int, list[int]]] = []
+        for chunk in chunks:
+            if chunk.drafted and self._least_sequences:
+                spans += [(chunk.start + offset, 1, chunk.blocks) for offset in range(len(chunk.tokens))]
+            else:
+                spans.append((chunk.start, len(chunk.tokens), chunk.blocks))
+        spans += [(0, 0, [])] * (self._least_sequences - len(spans))
+        tables = [blocks[: -(-(start + length) // self.block_size)] for start, length, blocks in spans]
+        return {
+            "past_lens": np.array([start for start, _, _ in spans], np.int32),
+            "subsequence_begins": np.array([0, *accumulate(length for _, length, _ in spans)], np.int32),
+            "block_indices": np.fromiter(chain.from_iterable(tables), np.int32),
+            "block_indices_begins": np.array([0, *accumulate(map(len, tables))], np.int32),
+        }
+
+    def keep(self, chunk: Chunk, count: int) -> None:
+        # The keys and values of wrong guesses are simply written over.
+        for source, target in self._slots.copies_to_keep(chunk, count) if self._slots else ():
+            self._cache.copy_block(source, target, recurrent_only=True)
+
+    def encode(self, tile: Tile) -> Floats:
+        return self._family.encode(tile)
+
+    def copy_block(self, source: int, target: int) -> None:
+        self._cache.copy_block(source, target)

@@ -1,0 +1,1 @@
+"""Finds, downloads, converts and verifies models, and keeps the results on disk."""

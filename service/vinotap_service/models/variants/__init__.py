@@ -1,0 +1,1 @@
+"""Other forms of a model that share its KV cache, such as a lower rank."""

@@ -1,1 +1,0 @@
-"""Turns messages into tokens and pixels."""
