@@ -147,7 +147,8 @@ def test_only_automatic_detail_is_given_up(vision_server):
 class Slow(CostModel):
     """Fixed costs, so that the governor's choices do not hang on this machine's speed."""
 
-    def step(self, rank, spans):
+    def step(self, variant, spans):
+        rank = int(variant.removeprefix("rank") or 16)
         rows = sum(length for _, length in spans)
         return rank / 16 * (1 + 0.1 * rows) if rows else 0
 
@@ -172,7 +173,7 @@ def decide(tiny_export):
             plan = await governor.fit(served.resolve(request))
         finally:
             await bridge.close(Exception())
-        return plan.given_up, plan.job.rank
+        return plan.given_up, plan.rank
 
     return lambda *arguments, **fields: asyncio.run(decide(*arguments, **fields))
 

@@ -9,9 +9,9 @@ import pytest
 
 from tests.support.fake_runner import VOCABULARY, FakeRunner, embeddings_of, logits_after
 from tests.support.models import new_engine, only, run_jobs
+from vinotap_service.engine.decoding.lookahead import Crossroads, LookaheadParams
 from vinotap_service.engine.job import Failed, Finished, Job, Prompt, PromptDone, Started, Tile, Token
 from vinotap_service.engine.logprobs import score
-from vinotap_service.engine.lookahead import Crossroads, EntropyRule
 from vinotap_service.engine.sampling import Sampler, Sampling
 from vinotap_service.engine.thread import EngineThread
 
@@ -36,9 +36,9 @@ def alone(job, choice):
     cells, sampler, tokens = cells_of(job.prompt), Sampler(job.sampling, job.prompt.tokens, choice), []
     while len(tokens) < job.max_tokens and not (tokens and tokens[-1] in job.end_tokens):
         logits = logits_after(cells + tokens)
-        if job.entropy:
+        if job.decoding:
             crossroads = Crossroads(
-                logits, sampler.adjust(logits), job.sampling, job.entropy, len(tokens), job.end_tokens
+                logits, sampler.adjust(logits), job.sampling, job.decoding, len(tokens), job.end_tokens
             )
             futures = {token: logits_after([*cells, *tokens, token]) for token in crossroads.branches}
             tokens.append(crossroads.choose(futures, sampler)[0])
@@ -272,7 +272,7 @@ def test_a_fault_of_the_loop_itself_is_reported():
 class FlatCosts:
     """A second for each token."""
 
-    def step(self, rank, spans):
+    def step(self, variant, spans):
         return sum(length for _, length in spans)
 
     def picture(self, tokens):
@@ -285,15 +285,15 @@ class FlatCosts:
 
 
 @pytest.mark.parametrize("seed", range(120))
-def test_lookahead_ranks_promises_and_pauses_leak_nothing_and_corrupt_nothing(seed):
+def test_lookahead_variants_promises_and_pauses_leak_nothing_and_corrupt_nothing(seed):
     rng, roomy = random.Random(seed), seed % 2
     runner = FakeRunner(block_count=400 if roomy else rng.randint(3, 10))
     engine, jobs = new_engine(runner, FlatCosts(), step_tokens=256 if roomy else rng.randint(1, 12), turn_tokens=3), {}
     for _ in range(80):
         if rng.random() < 0.2:
-            entropy = rng.choice([None, EntropyRule(candidates=3, top_n=4, confidence_threshold=0.25)])
+            entropy = rng.choice([None, LookaheadParams(candidates=3, top_n=4, confidence_threshold=0.25)])
             promise = rng.choice([{}, {"token_seconds": 3}, {"due": time.monotonic() + 9, "expected_tokens": 5}])
-            new = replace(random_job(rng, 12), entropy=entropy, rank=rng.choice([16, 8]), **promise)
+            new = replace(random_job(rng, 12), decoding=entropy, variant=rng.choice(["", "small"]), **promise)
             jobs[new] = []
             engine.submit(new)
         elif jobs and rng.random() < 0.2:
@@ -308,22 +308,24 @@ def test_lookahead_ranks_promises_and_pauses_leak_nothing_and_corrupt_nothing(se
         for one, update in reported:
             jobs[one].append(update)
     assert engine.load().blocks_used == 0
-    assert all(len({chunk.rank for chunk in chunks}) == 1 for chunks in runner.steps)
+    assert all(len({chunk.variant for chunk in chunks}) == 1 for chunks in runner.steps)
     for one, updates in jobs.items():
         assert (len(only(PromptDone, updates)), len(only(Finished, updates))) == (1, one.choices)
-        for choice in range(one.choices) if roomy or not one.entropy else ():  # else it may have seen fewer candidates
+        for choice in range(one.choices) if roomy or not one.decoding else ():  # else it may have seen fewer candidates
             assert tokens_of(updates, choice) == alone(one, choice)
 
 
 def test_looking_ahead_takes_one_step_for_each_token():
     runner = FakeRunner(block_count=50)
-    run_jobs(new_engine(runner), job([1, 2], max_tokens=10, entropy=EntropyRule(candidates=3, confidence_threshold=1)))
+    run_jobs(
+        new_engine(runner), job([1, 2], max_tokens=10, decoding=LookaheadParams(candidates=3, confidence_threshold=1))
+    )
     assert [len(chunks) for chunks in runner.steps] == [1] + [3] * 10
 
 
-def test_ranks_share_no_prefix():
+def test_variants_share_no_prefix():
     engine = new_engine(FakeRunner(block_count=50))
-    assert [cached_tokens(engine, job([1] * 16, rank=rank)) for rank in (16, 8, 8)] == [0, 0, 12]
+    assert [cached_tokens(engine, job([1] * 16, variant=name)) for name in ("", "a", "a")] == [0, 0, 12]
 
 
 def test_the_earliest_deadline_goes_first_and_one_with_none_is_not_last_for_ever():

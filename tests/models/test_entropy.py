@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import models
 from tests.support.models import TEXT_MODEL, checkpoint, new_engine, only, run_jobs
+from vinotap_service.engine.decoding.lookahead import LookaheadParams
 from vinotap_service.engine.job import Job, Prompt, Token
-from vinotap_service.engine.lookahead import EntropyRule
 from vinotap_service.engine.sampling import Sampling
 
 
@@ -62,7 +62,9 @@ def assert_follows_the_rule(runner, reference, job):
 
 def test_scores_match_on_real_weights(smol):
     reference, tokens = reference_for(checkpoint(TEXT_MODEL)), smol.folder.tokenizer.encode("Once upon a")
-    job = Job(Prompt(tokens), Sampling(0.9, min_p=0.05, seed=1), 9, top_logprobs=0, entropy=EntropyRule(trace=True))
+    job = Job(
+        Prompt(tokens), Sampling(0.9, min_p=0.05, seed=1), 9, top_logprobs=0, decoding=LookaheadParams(trace=True)
+    )
     seen = assert_follows_the_rule(smol.runner, reference, job)
     assert {len(one.candidates) for one in seen} >= {1, 12}
     end = next(one for one in seen if len(one.candidates) > 2).candidates[1].id
@@ -77,7 +79,11 @@ def test_scores_match_on_real_weights(smol):
 def test_scores_match_with_recurrent_state_across_a_blocks_end(tiny):
     runner = models.load(tiny("lfm2").export, ov_config={"KV_CACHE_PRECISION": "f32"}).runner
     job = Job(
-        Prompt(list(range(100, 128))), Sampling(min_p=0.05, seed=1), 8, top_logprobs=0, entropy=EntropyRule(trace=True)
+        Prompt(list(range(100, 128))),
+        Sampling(min_p=0.05, seed=1),
+        8,
+        top_logprobs=0,
+        decoding=LookaheadParams(trace=True),
     )
     assert all(
         len(one.candidates) > 1 for one in assert_follows_the_rule(runner, reference_for(tiny("lfm2").checkpoint), job)
@@ -90,8 +96,8 @@ def test_alpha_minus_one_is_plain_sampling_over_the_candidates(tiny_export):
     weights = {token: math.exp(logprob / 0.5) for token, logprob in only(Token, plain)[0].score.top}
 
     def p_value(alpha):
-        rule = EntropyRule(amplitude=0, offset=alpha, candidates=4, confidence_threshold=1)
-        jobs = [Job(prompt, Sampling(0.5, seed=seed), 1, choices=16, entropy=rule) for seed in range(60)]
+        rule = LookaheadParams(amplitude=0, offset=alpha, candidates=4, confidence_threshold=1)
+        jobs = [Job(prompt, Sampling(0.5, seed=seed), 1, choices=16, decoding=rule) for seed in range(60)]
         counts = Counter(token.id for updates in run_jobs(new_engine(runner), *jobs) for token in only(Token, updates))
         assert counts.keys() == weights.keys()
         shares = np.array(list(weights.values())) / sum(weights.values())

@@ -13,7 +13,7 @@ from tests.support.pictures import draw_text, encode
 from vinotap_service.chat.messages import Message, Picture
 from vinotap_service.engine.job import Started, Token
 from vinotap_service.engine.sampling import Sampler
-from vinotap_service.engine.scheduler import Budget
+from vinotap_service.engine.scheduler import SchedulerConfig
 from vinotap_service.errors import RequestError, StartupError
 from vinotap_service.models.families.gemma4 import Gemma4
 from vinotap_service.models.families.lfm2 import Lfm2
@@ -30,7 +30,9 @@ TOLERANCE = 2e-3
 
 class Model:
     def __init__(self, built, step_tokens=256, **options):
-        self.served = models.served(models.load(built.export, ov_config=EXACT, **options), budget=Budget(step_tokens))
+        self.served = models.served(
+            models.load(built.export, ov_config=EXACT, **options), budget=SchedulerConfig(step_tokens)
+        )
         self.folder = built.checkpoint
         kind = "AutoModelForImageTextToText" if self.served.card.vision else "AutoModelForCausalLM"
         self.reference = getattr(transformers, kind).from_pretrained(self.folder, dtype=torch.float32)
@@ -145,7 +147,7 @@ def test_token_types_in_all_of_gemmas_layers_are_mended_and_else_caught(tiny, tm
             node.input(25).replace_source_output(first.input_value(25))
 
     monkeypatch.setattr("vinotap_service.models.runtime.program.make_paged", with_the_fault_of_other_exports)
-    assert models.load(tiny("gemma4_both_ways").export, cache_dir=tmp_path / "mended").paged
+    assert models.load(tiny("gemma4_both_ways").export, cache_dir=tmp_path / "mended").runner.engine == "paged"
     monkeypatch.setattr(Gemma4, "repair_paged", lambda self, graph: None)
     with pytest.raises(StartupError, match="disagrees with its stateful one"):
         models.load(tiny("gemma4_both_ways").export, cache_dir=tmp_path, engine="paged")
@@ -154,7 +156,7 @@ def test_token_types_in_all_of_gemmas_layers_are_mended_and_else_caught(tiny, tm
 def test_the_check_runs_once_and_a_model_that_fails_it_falls_back(tiny_export, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(verification, "_TOLERANCE", -1)
     monkeypatch.setattr("vinotap_service.models.loading.FallbackRunner._start_worker", lambda self: (1, "", -1))
-    assert not models.load(tiny_export, cache_dir=tmp_path).paged
+    assert models.load(tiny_export, cache_dir=tmp_path).runner.engine == "optimum"
     assert "disagrees" in caplog.text
     monkeypatch.setattr(verification, "_compare", None)
-    assert not models.load(tiny_export, cache_dir=tmp_path).paged
+    assert models.load(tiny_export, cache_dir=tmp_path).runner.engine == "optimum"

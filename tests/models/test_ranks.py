@@ -13,7 +13,7 @@ from vinotap_service.engine.job import Prompt
 from vinotap_service.engine.runner import Chunk
 from vinotap_service.errors import StartupError
 from vinotap_service.models.options import ModelOptions
-from vinotap_service.models.variants import reduction
+from vinotap_service.models.variants import reduction, variant_of
 from vinotap_service.models.variants.ranks import Ranks, Samples
 
 
@@ -63,7 +63,7 @@ def test_each_rank_matches_transformers(tiny, name, tmp_path):
     with torch.no_grad():
         expected = list(reduced_logits(source, calibration, ranks.record(8)["units"], [12, 8], unseen))
     for rank, wanted in zip([12, 8], expected, strict=True):
-        got = loaded.runner.run([Chunk(unseen, 0, [0, 1], 64, rank=rank)])
+        got = loaded.runner.run([Chunk(unseen, 0, [0, 1], 64, variant=variant_of(rank))])
         assert np.abs(got - wanted).max() < 0.1 < 0.2 * np.abs(full - wanted).max()
         perplexity = torch.nn.functional.cross_entropy(torch.tensor(wanted[:-1]), torch.tensor(unseen[1:])).exp()
         assert ranks.figures([12, 8])[rank].perplexity == pytest.approx(float(perplexity), rel=0.01)

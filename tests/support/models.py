@@ -9,7 +9,7 @@ from huggingface_hub import snapshot_download
 from tests.support.servers import CACHE_DIR
 from vinotap_service.engine.core import Engine
 from vinotap_service.engine.job import Failed
-from vinotap_service.engine.scheduler import Budget
+from vinotap_service.engine.scheduler import SchedulerConfig
 from vinotap_service.models.loading import load_model
 from vinotap_service.models.options import ModelOptions
 from vinotap_service.models.store.folder import SMALL_FILES
@@ -40,7 +40,7 @@ def served(loaded, **options):
 
 
 def new_engine(runner, costs=None, **budget):
-    return Engine(runner, Budget(**budget), 2**26, costs)
+    return Engine(runner, SchedulerConfig(**budget), 2**26, costs)
 
 
 def run_jobs(engine, *jobs):

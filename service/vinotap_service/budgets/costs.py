@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from itertools import product
 from operator import mul
 
-from vinotap_service.engine.job import FULL_RANK
 from vinotap_service.engine.pacing import Span
 from vinotap_service.engine.runner import Chunk, Runner
 
@@ -30,58 +29,58 @@ def _features(spans: Iterable[Span]) -> list[float]:
 class CostModel:
     """Implements the engine's Costs. The engine's thread teaches it, and any thread may ask it.
 
-    A step is a weighted sum of features, with weights for each rank, times a pace that all ranks share. So when the
-    machine slows down, an idle rank does not come to look fast.
+    A step is a weighted sum of features, with weights for each variant, times a pace that all variants share. So when
+    the machine slows down, an idle variant does not come to look fast.
     """
 
     def __init__(self) -> None:
-        self.work_seconds = 0.0  # so far, without each step's overhead, as if all had run at full rank
-        self._weights: dict[int, list[float]] = {}
+        self.work_seconds = 0.0  # so far, without each step's overhead, as if all had run on the base model
+        self._weights: dict[str, list[float]] = {}
         self._pace = 1.0
         self._picture_token = 0.0
 
-    def probe(self, runner: Runner, ranks: list[int]) -> None:
-        """Gives each rank its first weights. It writes to block 0, so it must come before any request."""
+    def probe(self, runner: Runner, variants: list[str]) -> None:
+        """Gives each variant its first weights. It writes to block 0, so it must come before any request."""
         lengths = (1, 2, runner.block_size)
-        best = dict.fromkeys(product(lengths, ranks), math.inf)
-        # Ranks take turns, or a slow moment would be blamed on one of them. The first run of a shape is slow too.
-        for _, (length, rank) in product(range(_PROBES_OF_SEVERAL if ranks[1:] else _PROBES), best):
+        best = dict.fromkeys(product(lengths, variants), math.inf)
+        # Variants take turns, or a slow moment would be blamed on one of them. The first run of a shape is slow too.
+        for _, (length, variant) in product(range(_PROBES_OF_SEVERAL if variants[1:] else _PROBES), best):
             began = time.monotonic()
-            runner.run([Chunk([0] * length, 0, [0], 1, rank=rank)])
-            best[length, rank] = min(best[length, rank], time.monotonic() - began)
-        for rank in ranks:
-            lone, pair, block = (best[length, rank] for length in lengths)
+            runner.run([Chunk([0] * length, 0, [0], 1, variant=variant)])
+            best[length, variant] = min(best[length, variant], time.monotonic() - began)
+        for variant in variants:
+            lone, pair, block = (best[length, variant] for length in lengths)
             row = max(block - pair, block / 4) / runner.block_size
             steps = [max(lone - row, lone / 2), max(pair - 2 * row, pair / 2)]
             # The attention's shares are those measured on a small Llama, and learning mends them.
-            self._weights[rank] = [*steps, row / 4, row, row / 200, row / 1400]
+            self._weights[variant] = [*steps, row / 4, row, row / 200, row / 1400]
 
-    def step(self, rank: int, spans: Iterable[Span]) -> float:
-        return self._pace * float(sum(map(mul, self._weights.get(rank, ()), _features(spans))))
+    def step(self, variant: str, spans: Iterable[Span]) -> float:
+        return self._pace * float(sum(map(mul, self._weights.get(variant, ()), _features(spans))))
 
-    def prompt(self, rank: int, start: int, length: int, step_tokens: int) -> float:
+    def prompt(self, variant: str, start: int, length: int, step_tokens: int) -> float:
         cuts = range(start, start + length, step_tokens)
-        return sum(self.step(rank, [(cut, min(step_tokens, start + length - cut))]) for cut in cuts)
+        return sum(self.step(variant, [(cut, min(step_tokens, start + length - cut))]) for cut in cuts)
 
     def picture(self, tokens: int) -> float:
         return self._picture_token * tokens
 
-    def summary(self, rank: int) -> tuple[float, float]:
+    def summary(self, variant: str) -> tuple[float, float]:
         """The seconds of one stream's token, and of one token of a prompt."""
-        return self.step(rank, [(_TYPICAL_LENGTH, 1)]), self.step(rank, [(0, _TYPICAL_LENGTH)]) / _TYPICAL_LENGTH
+        return self.step(variant, [(_TYPICAL_LENGTH, 1)]), self.step(variant, [(0, _TYPICAL_LENGTH)]) / _TYPICAL_LENGTH
 
-    def observe_step(self, rank: int, spans: list[Span], seconds: float) -> None:
-        if rank not in self._weights:
+    def observe_step(self, variant: str, spans: list[Span], seconds: float) -> None:
+        if variant not in self._weights:
             return
-        features, weights, predicted = _features(spans), self._weights[rank], self.step(rank, spans)
+        features, weights, predicted = _features(spans), self._weights[variant], self.step(variant, spans)
         surprise = min(max(seconds / predicted, 0.5), 2) - 1  # bounded, since one stall says little
         # Each weight takes the blame by its share of the prediction, so none can turn negative.
         shares = [self._pace * weight * feature / predicted for weight, feature in zip(weights, features, strict=True)]
-        self._weights[rank] = [
+        self._weights[variant] = [
             w * (1 + _SHAPE_RATE * share * surprise) for w, share in zip(weights, shares, strict=True)
         ]
         self._pace *= 1 + _PACE_RATE * surprise
-        self.work_seconds += self._pace * sum(map(mul, self._weights[FULL_RANK][2:], features[2:]))
+        self.work_seconds += self._pace * sum(map(mul, self._weights[""][2:], features[2:]))
 
     def observe_picture(self, tokens: int, seconds: float) -> None:
         known = self._picture_token or seconds / tokens

@@ -8,8 +8,6 @@ from vinotap_service.budgets.costs import CostModel
 from vinotap_service.engine.job import Job
 from vinotap_service.engine.pacing import PROMPT_PATIENCE, Span
 
-_BRANCHES = 3  # the rows that a token takes, on average, when looking ahead
-
 
 @dataclass(frozen=True, slots=True)
 class Work:
@@ -26,7 +24,7 @@ class Work:
 
     @property
     def spans(self) -> list[Span]:
-        rows = self.job.choices * (min(_BRANCHES, self.job.entropy.candidates) if self.job.entropy else 1)
+        rows = self.job.choices * (self.job.decoding.rows_per_token if self.job.decoding else 1)
         return [(max(self.computed, len(self.job.prompt.tokens)), 1)] * rows
 
 
@@ -43,7 +41,7 @@ class Forecast:
 def forecast(own: list[Work], others: list[Work], costs: CostModel, step_tokens: int) -> Forecast:
     def reading(work: Work) -> float:
         length = max(len(work.job.prompt.tokens) - work.computed, 0)
-        return costs.prompt(work.job.rank, work.computed, length, step_tokens) + costs.picture(work.picture_tokens)
+        return costs.prompt(work.job.variant, work.computed, length, step_tokens) + costs.picture(work.picture_tokens)
 
     ahead = [work for work in others if work.ahead]
     # A prompt may have to wait for the replies that are due before it, but not past their time or its own patience.
@@ -60,8 +58,8 @@ def forecast(own: list[Work], others: list[Work], costs: CostModel, step_tokens:
 
 
 def _round(works: list[Work], costs: CostModel) -> float:
-    """The time for each to get a token. Ranks cannot share a step, so each pays for one of its own."""
-    spans: dict[int, list[Span]] = defaultdict(list)
+    """The time for each to get a token. Variants cannot share a step, so each pays for one of its own."""
+    spans: dict[str, list[Span]] = defaultdict(list)
     for work in works:
-        spans[work.job.rank] += work.spans
-    return sum(costs.step(rank, own) for rank, own in spans.items())
+        spans[work.job.variant] += work.spans
+    return sum(costs.step(variant, own) for variant, own in spans.items())

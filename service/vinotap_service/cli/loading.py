@@ -9,7 +9,7 @@ import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from vinotap_service.cli.settings import Settings
-from vinotap_service.engine.scheduler import Budget
+from vinotap_service.engine.scheduler import SchedulerConfig
 from vinotap_service.errors import StartupError, gist
 from vinotap_service.limits import Limits
 from vinotap_service.models.loading import LoadedModel, load_model
@@ -18,6 +18,7 @@ from vinotap_service.models.runtime import memory
 from vinotap_service.models.runtime.runner import PagedRunner
 from vinotap_service.models.store.folder import ModelFolder
 from vinotap_service.models.store.preparation import Report
+from vinotap_service.models.variants import variant_of
 from vinotap_service.models.variants.ranks import Figures, Ranks
 from vinotap_service.serving import calibration
 from vinotap_service.serving.entropy import EntropyOptions
@@ -33,7 +34,7 @@ def load_served_model(settings: Settings, report: Report = log.info) -> ServedMo
     loaded, figures = _load(settings, report)
     served = ServedModel(loaded, _serving_options(settings))
     served.rank_figures = figures
-    if loaded.paged:
+    if loaded.runner.engine == "paged":
         served.probe_costs(loaded)
     gc.collect()
     gc.freeze()  # a later collection stops every stream, and need not visit all that was imported
@@ -67,9 +68,9 @@ def _load(settings: Settings, report: Report) -> tuple[LoadedModel, dict[int, Fi
         # A folder of its own, since a served model takes its tokenizer over.
         writer = replace(loaded, folder=ModelFolder(loaded.folder.path, loaded.folder.name, loaded.folder.trusted))
         ranks.build(missing, calibration.gather(writer, ServedModel(writer, ServingOptions("")), text), runner, report)
-    for rank in set(wanted) - set(runner.ranks):
+    for rank in [rank for rank in wanted if variant_of(rank) not in runner.variants]:
         memory.require_room_to_serve(f"rank {rank}", ranks.graph(rank).with_suffix(".bin").stat().st_size)
-        runner.add_rank(rank, ranks.graph(rank))
+        runner.add_variant(variant_of(rank), ranks.graph(rank))
     return loaded, ranks.figures(wanted)
 
 
@@ -78,7 +79,7 @@ def _serving_options(settings: Settings) -> ServingOptions:
         name=settings.model_name or settings.model,
         limits=settings.part(Limits),
         defaults=settings.part(SamplingOptions),
-        budget=settings.part(Budget),
+        budget=settings.part(SchedulerConfig),
         thinking=settings.part(ThinkingOptions),
         image_cache_mb=settings.image_cache_mb,
         image_hosts=settings.allow_image_host,

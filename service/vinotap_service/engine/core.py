@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from vinotap_service.engine.blocks import BlockPool
+from vinotap_service.engine.decoding.lookahead import Crossroads
 from vinotap_service.engine.job import Failed, Finished, Job, Progress, PromptDone, Started, Token, Update
 from vinotap_service.engine.logprobs import Floats, Lookahead, score
-from vinotap_service.engine.lookahead import Crossroads
 from vinotap_service.engine.pacing import Costs
 from vinotap_service.engine.runner import Chunk, Runner
-from vinotap_service.engine.scheduler import Budget, Scheduler, Slice, only_decodes
+from vinotap_service.engine.scheduler import Scheduler, SchedulerConfig, Slice, only_decodes
 from vinotap_service.engine.sequence import Sequence
 from vinotap_service.engine.speculation import Drafter
 from vinotap_service.engine.state import SequenceState
@@ -34,12 +34,14 @@ class Load:
 class Engine:
     """Not thread-safe, but for `cached`: EngineThread owns it. Without `costs`, no step is limited by its time."""
 
-    def __init__(self, runner: Runner, budget: Budget, tile_cache_bytes: int, costs: Costs | None = None) -> None:
+    def __init__(
+        self, runner: Runner, config: SchedulerConfig, tile_cache_bytes: int, costs: Costs | None = None
+    ) -> None:
         self._runner = runner
         self._costs = costs
         self._pool = BlockPool(runner.block_count, runner.block_size)
         self._tiles = TileCache(runner.encode, tile_cache_bytes, costs)
-        self._scheduler = Scheduler(budget, self._tiles.holds, costs)
+        self._scheduler = Scheduler(config, self._tiles.holds, costs)
         self._drafter = Drafter()
         self._updates: Updates = []
         self._failed: set[Job] = set()  # during this step
@@ -88,7 +90,7 @@ class Engine:
         if decodes:
             self._drafter.observe(len(slices), sum(len(piece.draft) for piece in slices), seconds)
         if self._costs and chunks:
-            self._costs.observe_step(chunks[0].rank, [(chunk.start, len(chunk.tokens)) for chunk in chunks], seconds)
+            self._costs.observe_step(chunks[0].variant, [(chunk.start, len(chunk.tokens)) for chunk in chunks], seconds)
         return self._updates
 
     def _sequences_of(self, job: Job) -> list[Sequence]:
@@ -106,12 +108,12 @@ class Engine:
             rows = self._tiles.embeddings(job.cache_scope, tile)
             embeddings.append((max(at - start, 0), rows[max(start - at, 0) : end - at]))
         tokens, drafted = [*sequence.tokens[start:end], *piece.draft], len(piece.draft)
-        return Chunk(tokens, start, sequence.state.blocks, piece.logit_rows + drafted, embeddings, drafted, job.rank)
+        return Chunk(tokens, start, sequence.state.blocks, piece.logit_rows + drafted, embeddings, drafted, job.variant)
 
     def _branches(self, piece: Slice) -> list[Chunk]:
         tables = piece.sequence.state.branch(len(piece.branches), self._runner.copy_block)
         pairs = zip(piece.branches, tables, strict=False)
-        return [Chunk([token], piece.start, table, 1, rank=piece.sequence.job.rank) for token, table in pairs]
+        return [Chunk([token], piece.start, table, 1, variant=piece.sequence.job.variant) for token, table in pairs]
 
     def _run(self, batch: list[tuple[Slice, list[Chunk]]]) -> None:
         batch = [(piece, chunks) for piece, chunks in batch if piece.sequence.job not in self._failed]
@@ -191,9 +193,9 @@ class Engine:
         job = sequence.job
         if not job.max_tokens:
             return self._emit(sequence, None, logits)
-        if not job.entropy:
+        if not job.decoding:
             return self._emit(sequence, sequence.sampler.pick(sequence.allowed(logits)), logits)
-        sequence.crossroads = crossroads = sequence.survey(logits, job.entropy)
+        sequence.crossroads = crossroads = sequence.survey(logits, job.decoding)
         if not crossroads.branches:
             token, lookahead = crossroads.choose({}, sequence.sampler)
             return self._emit(sequence, token, logits, lookahead)
@@ -205,7 +207,7 @@ class Engine:
     ) -> list[int]:
         job = sequence.job
         tokens = [] if chosen is None else sequence.append(chosen)
-        lookahead = lookahead if job.entropy and job.entropy.trace else None
+        lookahead = lookahead if job.decoding and job.decoding.trace else None
         for token in tokens:
             scored = None if job.top_logprobs is None else score(logits, token, job.top_logprobs, lookahead)
             self._updates.append((job, Token(sequence.choice, token, scored, self._ran_at)))

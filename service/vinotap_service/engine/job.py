@@ -6,14 +6,12 @@ from typing import Any, Literal
 
 from numpy.typing import NDArray
 
+from vinotap_service.engine.decoding.lookahead import LookaheadParams
 from vinotap_service.engine.guide import Guidance
 from vinotap_service.engine.logprobs import Score
-from vinotap_service.engine.lookahead import EntropyRule
 from vinotap_service.engine.sampling import Sampling
 
 Finish = Literal["stop", "length"]
-
-FULL_RANK = 16  # of the untouched model
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -57,8 +55,8 @@ class Job:
     prediction: list[int] = field(default_factory=list)  # what the caller expects, for speculation
     priority: int = 0  # higher goes first
     cache_scope: bytes = b""  # jobs share cached blocks and tiles only within one scope
-    entropy: EntropyRule | None = None
-    rank: int = FULL_RANK
+    decoding: LookaheadParams | None = None  # selects the decoding strategy; None is the default one
+    variant: str = ""  # which variant of the model runs it; "" is the base model
     request_id: str = ""
     # Times are those of time.monotonic().
     queue_by: float = math.inf  # orders the queue, and no more

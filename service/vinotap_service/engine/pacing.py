@@ -16,11 +16,11 @@ Span = tuple[int, int]  # of one sequence in a step: the tokens that it has comp
 class Costs(Protocol):
     """Learns and predicts seconds."""
 
-    def step(self, rank: int, spans: Iterable[Span]) -> float: ...
+    def step(self, variant: str, spans: Iterable[Span]) -> float: ...
 
     def picture(self, tokens: int) -> float: ...
 
-    def observe_step(self, rank: int, spans: list[Span], seconds: float) -> None: ...
+    def observe_step(self, variant: str, spans: list[Span], seconds: float) -> None: ...
 
     def observe_picture(self, tokens: int, seconds: float) -> None: ...
 
@@ -47,10 +47,10 @@ class Pace:
             return True
         if self._now - sequence.served_at > (_STREAM_PATIENCE if sequence.streaming else PROMPT_PATIENCE):
             return True
-        rank = sequence.job.rank
-        seconds = self._costs.step(rank, spans) + self._costs.picture(picture_tokens)
+        variant = sequence.job.variant
+        seconds = self._costs.step(variant, spans) + self._costs.picture(picture_tokens)
         return all(
-            seconds + (promise.own_step if promise.holder.job.rank != rank else 0) <= promise.seconds
+            seconds + (promise.own_step if promise.holder.job.variant != variant else 0) <= promise.seconds
             for promise in self._promises
             if _binds(promise, sequence)
         )
@@ -60,11 +60,11 @@ class Pace:
         if job.priority > 0:
             yield _Promise(sequence, 0, 0, strict=True)
         if self._costs and sequence.streaming and job.token_seconds:
-            own = self._costs.step(job.rank, [(len(sequence.tokens), 1)])
+            own = self._costs.step(job.variant, [(len(sequence.tokens), 1)])
             if own <= job.token_seconds:  # else holding the others back would gain nothing
                 yield _Promise(sequence, sequence.served_at + job.token_seconds - self._now, own, strict=True)
         if self._costs and sequence.streaming and job.due:
-            shared = self._costs.step(job.rank, [(len(one.tokens), 1) for one in running if one.streaming])
+            shared = self._costs.step(job.variant, [(len(one.tokens), 1) for one in running if one.streaming])
             left = max(job.expected_tokens - sequence.generated - 1, 0)
             yield _Promise(sequence, job.due - left * shared - self._now, shared, strict=False)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from vinotap_service.engine.job import FULL_RANK, Tile
+from vinotap_service.engine.job import Tile
 from vinotap_service.engine.logprobs import Floats
 
 
@@ -18,7 +18,7 @@ class Chunk:
     # Picture embeddings, [rows, hidden], each replacing the tokens from an offset into `tokens`.
     embeddings: list[tuple[int, Floats]] = field(default_factory=list)
     drafted: int = 0  # how many of the last tokens are guesses
-    rank: int = FULL_RANK  # the same for all chunks of a step
+    variant: str = ""  # the same for all chunks of a step
 
 
 class Runner(Protocol):

@@ -19,7 +19,7 @@ _DOUBLING_DEPTH = 1400  # the position at which attention costs as much as the r
 
 
 @dataclass(frozen=True, slots=True)
-class Budget:
+class SchedulerConfig:
     step_tokens: int = 256
     max_sequences: int = 64
     turn_tokens: int = 256  # the least that a sequence may generate before it yields to those who wait
@@ -45,13 +45,13 @@ class Scheduler:
     and a sequence yields its turn only after generating, so every sequence makes progress.
     """
 
-    def __init__(self, budget: Budget, is_encoded: Callable[[bytes, Tile], bool], costs: Costs | None) -> None:
+    def __init__(self, config: SchedulerConfig, is_encoded: Callable[[bytes, Tile], bool], costs: Costs | None) -> None:
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
         self.paused: list[Sequence] = []  # their readers are behind; they hold no blocks either
         self.preemptions = 0
         self._costs = costs
-        self._budget = budget
+        self._config = config
         self._is_encoded = is_encoded
         self._tickets = itertools.count()
 
@@ -65,7 +65,7 @@ class Scheduler:
         """Runs `child` on its parent's state, or, when there is no room, queues it to compute its own."""
         child.place, child.turn_ends_at, child.served_at = parent.place, parent.turn_ends_at, parent.served_at
         _insert(self.waiting, child)  # first, so that it can be removed if the copy fails
-        if len(self.running) < self._budget.max_sequences and parent.state.fork(child.state, copy_block):
+        if len(self.running) < self._config.max_sequences and parent.state.fork(child.state, copy_block):
             self.waiting.remove(child)
             _insert(self.running, child)
 
@@ -79,24 +79,24 @@ class Scheduler:
             _insert(self.paused if paused else self.waiting, sequence)
 
     def plan(self) -> list[Slice]:
-        """Ranks cannot share a step, so they take turns."""
+        """Variants cannot share a step, so they take turns."""
         self._grow()
         self._admit()
-        pace, last_turns = Pace(self.running, self._costs, time.monotonic()), dict[int, float]()
+        pace, last_turns = Pace(self.running, self._costs, time.monotonic()), dict[str, float]()
         for sequence in self.running:
-            last_turns[sequence.job.rank] = max(last_turns.get(sequence.job.rank, 0), sequence.served_at)
-        plans = (self._fill(rank, pace) for rank in sorted(last_turns, key=last_turns.__getitem__))
+            last_turns[sequence.job.variant] = max(last_turns.get(sequence.job.variant, 0), sequence.served_at)
+        plans = (self._fill(variant, pace) for variant in sorted(last_turns, key=last_turns.__getitem__))
         # Promises can bind each other in a ring, and then the step goes ahead without them.
         return next(filter(None, plans), None) or (
-            self._fill(self.running[0].job.rank, Pace([], None, 0)) if self.running else []
+            self._fill(self.running[0].job.variant, Pace([], None, 0)) if self.running else []
         )
 
-    def _fill(self, rank: int, pace: Pace) -> list[Slice]:
+    def _fill(self, variant: str, pace: Pace) -> list[Slice]:
         """Spends one step's token budget: on generating sequences first, then on prompts."""
         slices, spans, any_stream = [], list[Span](), any(sequence.streaming for sequence in self.running)
-        tokens_left, may_encode = self._budget.step_tokens, True
+        tokens_left, may_encode = self._config.step_tokens, True
         for sequence in sorted(self.running, key=lambda one: (not is_favoured(one), one.gap > 1)):
-            if tokens_left <= 0 or sequence.job.rank != rank:
+            if tokens_left <= 0 or sequence.job.variant != variant:
                 continue
             start = sequence.state.computed
             if sequence.crossroads and not sequence.gap:
@@ -118,12 +118,12 @@ class Scheduler:
 
     def add_drafts(self, slices: list[Slice], drafter: Drafter) -> list[Slice]:
         """Spends what a step has to spare on guesses. They take free blocks only, and never delay a prompt."""
-        if not (self._budget.speculation and not self.waiting and drafter.suits(len(slices)) and only_decodes(slices)):
+        if not (self._config.speculation and not self.waiting and drafter.suits(len(slices)) and only_decodes(slices)):
             return slices
         # One sequence's guesses would take time from another's latency target.
         crowded = len(slices) > 1 and any(piece.sequence.job.token_seconds for piece in slices)
-        guesses = [Guess() if crowded or one.sequence.job.entropy else one.sequence.lookup.guess() for one in slices]
-        lengths = drafter.lengths(guesses, self._budget.step_tokens - len(slices))
+        guesses = [Guess() if crowded or one.sequence.job.decoding else one.sequence.lookup.guess() for one in slices]
+        lengths = drafter.lengths(guesses, self._config.step_tokens - len(slices))
         drafted = []
         for piece, guess, length in zip(slices, guesses, lengths, strict=True):
             sequence = piece.sequence
@@ -149,7 +149,7 @@ class Scheduler:
             if self._resume(first):
                 _insert(self.running, self.waiting.pop(0))
             elif yielding := [sequence for sequence in self.running if _must_yield(sequence, first)]:
-                self._preempt(yielding[-1], to_the_back=not _outranks(first, yielding[-1]))
+                self._preempt(yielding[-1], to_the_back=not _takes_precedence(first, yielding[-1]))
             else:
                 return
 
@@ -159,10 +159,10 @@ class Scheduler:
             for sequence in self.running
             if sequence.gap > 1 and sequence.order <= waiter.order
         )
-        return wanted < self._budget.step_tokens
+        return wanted < self._config.step_tokens
 
     def _resume(self, sequence: Sequence) -> bool:
-        if len(self.running) >= self._budget.max_sequences:
+        if len(self.running) >= self._config.max_sequences:
             return False
         length = len(sequence.tokens)
         # A prompt's last token, alone, would run on another kernel than it does with a cold cache.
@@ -171,7 +171,7 @@ class Scheduler:
             sequence.state.release()
             return False
         # A turn at least doubles the length, which bounds all recomputation by twice the final length.
-        sequence.turn_ends_at = length + max(self._budget.turn_tokens, length)
+        sequence.turn_ends_at = length + max(self._config.turn_tokens, length)
         return True
 
     def _preempt(self, sequence: Sequence, to_the_back: bool = False) -> None:
@@ -212,7 +212,7 @@ def _insert(queue: list[Sequence], sequence: Sequence) -> None:
     bisect.insort(queue, sequence, key=attrgetter("order"))
 
 
-def _outranks(waiter: Sequence, running: Sequence) -> bool:
+def _takes_precedence(waiter: Sequence, running: Sequence) -> bool:
     if running.job.priority != waiter.job.priority:
         return running.job.priority < waiter.job.priority
     return waiter.job.due is not None and waiter.order < running.order
@@ -221,4 +221,4 @@ def _outranks(waiter: Sequence, running: Sequence) -> bool:
 def _must_yield(running: Sequence, waiter: Sequence) -> bool:
     ends_soon = (running.job.due or math.inf) < time.monotonic() + QUEUE_PATIENCE_SECONDS
     had_its_turn = running.job.priority == waiter.job.priority and len(running.tokens) >= running.turn_ends_at
-    return _outranks(waiter, running) or (had_its_turn and not ends_soon)
+    return _takes_precedence(waiter, running) or (had_its_turn and not ends_soon)

@@ -1,10 +1,10 @@
 """One choice of a job, as it grows."""
 
 from vinotap_service.engine.blocks import BlockPool
+from vinotap_service.engine.decoding.lookahead import Crossroads, LookaheadParams
 from vinotap_service.engine.guide import Guide
 from vinotap_service.engine.job import Finish, Job
 from vinotap_service.engine.logprobs import Floats, Score
-from vinotap_service.engine.lookahead import Crossroads, EntropyRule
 from vinotap_service.engine.sampling import Sampler
 from vinotap_service.engine.speculation import Lookup
 from vinotap_service.engine.state import SequenceState
@@ -34,7 +34,7 @@ class Sequence:
     def allowed(self, logits: Floats) -> Floats:
         return self.guide.mask(logits) if self.guide else logits
 
-    def survey(self, logits: Floats, rule: EntropyRule) -> Crossroads:
+    def survey(self, logits: Floats, rule: LookaheadParams) -> Crossroads:
         adjusted = self.sampler.adjust(self.allowed(logits))
         return Crossroads(logits, adjusted, self.job.sampling, rule, self.generated, self.job.end_tokens)
 

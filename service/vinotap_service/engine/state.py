@@ -22,7 +22,7 @@ class SequenceState:
         self._pool = pool
         self._prompt = job.prompt
         self._tokens = tokens  # the sequence's own list, which only grows
-        self._keys = [hashlib.sha256(bytes([job.rank]) + job.cache_scope).digest()]  # entry i + 1 is the key of block i
+        self._keys = [hashlib.sha256(repr((job.variant, job.cache_scope)).encode()).digest()]
 
     def resume(self, limit: int) -> None:
         """Takes the longest cached prefix of at most `limit` tokens. The state must be empty."""
@@ -94,7 +94,7 @@ class SequenceState:
         self.blocks = blocks
 
     def _key(self, index: int) -> bytes:
-        """Covers all that shaped a block: the rank, the scope, and every token and tile up to its end."""
+        """Covers all that shaped a block: the variant, the scope, and every token and tile up to its end."""
         while len(self._keys) <= index + 1:
             end = len(self._keys) * self._pool.block_size
             start = end - self._pool.block_size

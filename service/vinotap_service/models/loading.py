@@ -1,4 +1,4 @@
-"""Loads a model: its tokenizer, its chat template and its runner."""
+"""Loads a model: its folder and its runner. It never loads the tokenizer, which would import transformers."""
 
 import hashlib
 import logging
@@ -24,6 +24,8 @@ from vinotap_service.models.store.verification import find_disagreement
 
 log = logging.getLogger(__name__)
 
+_TRIAL_PROMPT = [11, 23, 37, 41, 59]  # valid in any vocabulary
+
 
 @dataclass(frozen=True, slots=True)
 class LoadedModel:
@@ -33,10 +35,6 @@ class LoadedModel:
     size_bytes: int
     context_length: int
     digest: str  # changes with all that affects results
-
-    @property
-    def paged(self) -> bool:
-        return isinstance(self.runner, PagedRunner)
 
 
 def present_devices() -> list[str]:
@@ -48,7 +46,6 @@ def load_model(options: ModelOptions, report: Report = log.info) -> LoadedModel:
     folder = prepare(options, report)
     size = sum(file.stat().st_size for file in folder.files("openvino_*model.bin"))
     memory.require_room_to_serve(folder.name, size)
-    trial_prompt = folder.tokenizer.encode("The capital of France is")
     weights = _weigh(folder.path / family_of(folder).language_graph, folder)
     if options.weights != "int8" and weights.format != options.weights:
         log.warning("%s is served with the %s weights that its IR has", folder.name, weights.format)
@@ -60,7 +57,7 @@ def load_model(options: ModelOptions, report: Report = log.info) -> LoadedModel:
         runner = FallbackRunner(folder, options, context)
     else:
         report(f"Compiling {folder.name}")
-        runner = _open_paged(folder, options, context, size, trial_prompt)
+        runner = _open_paged(folder, options, context, size)
     if (room := runner.block_count * runner.block_size) < context:
         log.warning("The cache holds %d tokens, which limits the context; --kv-cache-mb sets its size", room)
     identity = (
@@ -89,9 +86,7 @@ def _reason_to_fall_back(folder: ModelFolder, options: ModelOptions, report: Rep
     return why
 
 
-def _open_paged(
-    folder: ModelFolder, options: ModelOptions, context: int, weight_bytes: int, trial_prompt: list[int]
-) -> PagedRunner:
+def _open_paged(folder: ModelFolder, options: ModelOptions, context: int, weight_bytes: int) -> PagedRunner:
     core = ov.Core()
 
     def count_blocks(block_bytes: int, block_size: int) -> int:
@@ -101,7 +96,7 @@ def _open_paged(
         compiler = Compiler(core, folder.path, device, options)
         try:
             runner = PagedRunner(family_of(folder)(folder, compiler), compiler, count_blocks)
-            for tokens in (trial_prompt[: runner.block_size], trial_prompt[:1]):  # each graph's first run is slow
+            for tokens in (_TRIAL_PROMPT[: runner.block_size], _TRIAL_PROMPT[:1]):  # each graph's first run is slow
                 runner.run([Chunk(tokens, 0, [0], 1)])
         except RuntimeError as error:
             raise StartupError(
@@ -109,4 +104,4 @@ def _open_paged(
             ) from error
         return runner
 
-    return open_on_best_device(options.device, core.available_devices, open_on, trial_prompt)
+    return open_on_best_device(options.device, core.available_devices, open_on, _TRIAL_PROMPT)

@@ -9,6 +9,7 @@ from vinotap import __version__
 from vinotap.v1 import generation_pb2, status_pb2_grpc
 from vinotap.v1 import status_pb2 as pb
 from vinotap_service.errors import RequestError
+from vinotap_service.models.variants import variant_of
 from vinotap_service.rpc.calls import handling
 from vinotap_service.rpc.errors import Context
 from vinotap_service.serving.metrics import resident_bytes
@@ -72,7 +73,7 @@ class StatusServicer(status_pb2_grpc.StatusServiceServicer):
                 picture_ms_per_token=1000 * model.costs.picture(1),
             )
             for rank in model.ranks:
-                step, prompt = model.costs.summary(rank)
+                step, prompt = model.costs.summary(variant_of(rank))
                 built = asdict(model.rank_figures[rank]) if model.rank_figures else {}
                 response.ranks.add(rank=rank, step_ms=1000 * step, prompt_ms_per_token=1000 * prompt, **built)
             return response

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-from vinotap_service.engine.lookahead import EntropyRule
+from vinotap_service.engine.decoding.lookahead import LookaheadParams
 from vinotap_service.serving.options import require_range
 
 DEFAULT_MIN_P = 0.05  # without it, broken words win
@@ -41,16 +41,16 @@ class EntropyOptions:
             if (value := getattr(self, name)) is not None:
                 require_range(f"future_entropy.{'wave.' * (name in _WAVE)}{name}", value, low, high)
 
-    def rule(self, defaults: "EntropyOptions") -> EntropyRule:
-        names = [one.name for one in fields(EntropyRule)]
+    def rule(self, defaults: "EntropyOptions") -> LookaheadParams:
+        names = [one.name for one in fields(LookaheadParams)]
         given = {
             name: value for layer in (defaults, self) for name in names if (value := getattr(layer, name)) is not None
         }
         alpha = defaults.alpha if self.alpha is None and not self.wave else self.alpha
-        return EntropyRule(**given if alpha is None else given | {"amplitude": 0, "offset": alpha})
+        return LookaheadParams(**given if alpha is None else given | {"amplitude": 0, "offset": alpha})
 
 
-def warnings_about(rule: EntropyRule) -> tuple[str, ...]:
+def warnings_about(rule: LookaheadParams) -> tuple[str, ...]:
     peak = round(rule.offset + rule.amplitude, 9)
     is_wild = peak > _WILD_PEAK if rule.amplitude else peak >= _WILD_ALPHA
     return (f"future_entropy reaches an alpha of {min(peak, 1):g}, where text tends to fall apart.",) if is_wild else ()

@@ -15,9 +15,10 @@ from vinotap_service.budgets.forecast import Forecast, Work, forecast
 from vinotap_service.budgets.sensors import Reading, Sensors
 from vinotap_service.chat.messages import Picture
 from vinotap_service.chat.reply.events import Lever
-from vinotap_service.engine.job import FULL_RANK, Job
+from vinotap_service.engine.job import Job
 from vinotap_service.engine.scheduler import QUEUE_PATIENCE_SECONDS
 from vinotap_service.errors import Reason, RequestError, invalid
+from vinotap_service.models.variants import FULL_RANK, variant_of
 from vinotap_service.serving.bridge import EngineBridge
 from vinotap_service.serving.exchange import Strand
 from vinotap_service.serving.request import Request, Wishes
@@ -40,6 +41,10 @@ class Plan:
     @property
     def job(self) -> Job:
         return self.strands[0].job
+
+    @property
+    def rank(self) -> int:
+        return int(self.job.variant.removeprefix("rank") or FULL_RANK)
 
 
 class Governor:
@@ -98,7 +103,7 @@ class Governor:
             typical = self._long_answer() + self._thought_tokens(request)
             job = replace(
                 strand.job,
-                rank=rank,
+                variant=variant_of(rank),
                 due=wishes.due,
                 queue_by=min(wishes.queue_by, wishes.due or wishes.queue_by),
                 expected_tokens=strand.job.max_tokens if request.ignore_eos else min(strand.job.max_tokens, typical),
@@ -181,7 +186,9 @@ async def within_deadline(wishes: Wishes) -> AsyncIterator[None]:
 
 
 def _at_rank(plan: Plan, rank: int) -> Plan:
-    return replace(plan, strands=[replace(strand, job=replace(strand.job, rank=rank)) for strand in plan.strands])
+    return replace(
+        plan, strands=[replace(strand, job=replace(strand.job, variant=variant_of(rank))) for strand in plan.strands]
+    )
 
 
 def _in_low_detail(part: str | Picture) -> str | Picture:

@@ -7,6 +7,7 @@ import re
 import time
 import uuid
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from vinotap_service.budgets.costs import CostModel
 from vinotap_service.chat.grammar import GrammarCompiler, OutputFormat
@@ -20,16 +21,18 @@ from vinotap_service.engine.core import Engine
 from vinotap_service.engine.guide import Guidance
 from vinotap_service.engine.job import Job, Prompt
 from vinotap_service.engine.sampling import Sampling
-from vinotap_service.engine.scheduler import Budget
+from vinotap_service.engine.scheduler import SchedulerConfig
 from vinotap_service.errors import Reason, RequestError, invalid, over_limit
 from vinotap_service.limits import MIB, Limits
 from vinotap_service.media.addresses import AddressPolicy
 from vinotap_service.media.fetching import Fetcher
-from vinotap_service.media.tiling import PictureCutter
+from vinotap_service.media.tiling import Layout, PictureCutter, Tiler
+from vinotap_service.models.families import family_of
 from vinotap_service.models.loading import LoadedModel
 from vinotap_service.models.runtime.devices import encode_sample
-from vinotap_service.models.runtime.fallback import runner as fallback
+from vinotap_service.models.runtime.fallback.tiler import WholeImageTiler
 from vinotap_service.models.runtime.runner import PagedRunner
+from vinotap_service.models.variants import FULL_RANK, variant_of
 from vinotap_service.models.variants.ranks import Figures
 from vinotap_service.serving import suggestions
 from vinotap_service.serving.builder import PromptBuilder
@@ -52,7 +55,7 @@ class ServingOptions:
     name: str
     limits: Limits = field(default_factory=Limits)
     defaults: SamplingOptions = field(default_factory=SamplingOptions)
-    budget: Budget = field(default_factory=Budget)
+    budget: SchedulerConfig = field(default_factory=SchedulerConfig)
     thinking: ThinkingOptions = field(default_factory=ThinkingOptions)
     image_cache_mb: int = 64
     image_hosts: tuple[str, ...] = ()
@@ -85,16 +88,14 @@ class ModelCard:
 
 class ServedModel:
     def __init__(self, model: LoadedModel, options: ServingOptions) -> None:
-        folder, runner, tiler, limits = model.folder, model.runner, model.runner.tiler, options.limits
+        folder, runner, tiler, limits = model.folder, model.runner, _tiler(model), options.limits
         half_of_image_cache = options.image_cache_mb * MIB // 2  # one for pixels and one for embeddings
         self.options = options
-        self.paged = model.paged
-        self.ranks = list(runner.ranks)
+        self.paged = runner.engine == "paged"
+        self.ranks = [rank for rank in range(FULL_RANK, 0, -1) if variant_of(rank) in runner.variants]
         self.rank_figures: dict[int, Figures] = {}
         self.costs = CostModel()
-        self.engine = Engine(
-            runner, options.budget if model.paged else fallback.BUDGET, half_of_image_cache, self.costs
-        )
+        self.engine = Engine(runner, runner.scheduler_config(options.budget), half_of_image_cache, self.costs)
         self._limits = limits
         self._defaults = options.defaults.over(from_generation_config(folder.generation_config))
         backend = folder.tokenizer.backend_tokenizer
@@ -121,7 +122,7 @@ class ServedModel:
 
     def probe_costs(self, model: LoadedModel) -> None:
         """Measures enough for the first request's forecast. It also spares that request each graph's slow first run."""
-        self.costs.probe(model.runner, self.ranks)
+        self.costs.probe(model.runner, model.runner.variants)
         if isinstance(model.runner, PagedRunner):
             began = time.monotonic()
             if (rows := encode_sample(model.runner)) is not None:
@@ -202,7 +203,7 @@ class ServedModel:
                 score_prompt=request.echo and request.logprobs,
                 guidance=guidance,
                 prediction=prediction,
-                entropy=entropy,
+                decoding=entropy,
                 cache_scope=request.tenant.encode(),
                 request_id=request.id,
             )
@@ -287,6 +288,19 @@ class ServedModel:
         return Prompt(source.content)
 
 
+def _tiler(model: LoadedModel) -> Tiler | None:
+    if isinstance(runner := model.runner, PagedRunner):
+        return family_of(model.folder).new_tiler(model.folder)
+    expand = runner.expand
+
+    class Expanding(WholeImageTiler):
+        def lay_out(self, image: Any, detail: Any) -> Layout:
+            layout = super().lay_out(image, detail)
+            return replace(layout, text=expand(layout.tiles[0][0]))
+
+    return Expanding(runner.image_tokens.marker, runner.image_tokens.placeholder) if runner.image_tokens else None
+
+
 def _field_of(source: Source) -> str:
     return source.field if isinstance(source, RawPrompt) else "messages"
 
@@ -296,14 +310,14 @@ def _card(name: str, model: LoadedModel, template: ChatTemplate | None) -> Model
         id=name,
         family=model.folder.model_type,
         context_length=model.context_length,
-        vision=model.runner.tiler is not None,
+        vision=model.runner.image_tokens is not None,
         weights=model.weights.format,
         device=model.runner.device,
         precision=model.runner.precision,
         created=int(time.time()),
         thinking=bool(template and template.can_think),
         tools=template is not None,
-        engine="paged" if model.paged else "optimum",
+        engine=model.runner.engine,
         parameters=model.weights.count,
         size_bytes=model.size_bytes,
         digest=model.digest,

@@ -10,9 +10,9 @@ from typing import Any, Literal
 from vinotap_service.chat.formats.calls import Tool
 from vinotap_service.chat.grammar import OutputFormat
 from vinotap_service.chat.messages import Message
-from vinotap_service.engine.job import FULL_RANK
 from vinotap_service.errors import invalid, over_limit
 from vinotap_service.limits import Limits
+from vinotap_service.models.variants import FULL_RANK
 from vinotap_service.serving.entropy import EntropyOptions
 from vinotap_service.serving.options import SamplingOptions, require_range
 

@@ -166,7 +166,7 @@ class Service:
                     if stopped and accepted.choices == 1:
                         ready.governor.note_length(event.usage.completion_tokens - event.usage.reasoning_tokens)
                     held = _held(request.wishes, event, accepted.choices, exchange.cut_short)
-                    event = replace(event, spending=Spending(plan.job.rank, plan.given_up, held, exchange.cut_short))
+                    event = replace(event, spending=Spending(plan.rank, plan.given_up, held, exchange.cut_short))
                 yield event
 
     async def _sweep(self) -> None:

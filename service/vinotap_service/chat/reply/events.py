@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from vinotap_service.chat.formats.calls import ToolCall
-from vinotap_service.engine.job import FULL_RANK, Finish
+from vinotap_service.engine.job import Finish
 from vinotap_service.engine.logprobs import Candidate
 
 Lever = Literal["lookahead", "thinking", "picture_tiles", "rank"]
@@ -97,7 +97,7 @@ class StoredTurn:
 
 @dataclass(frozen=True, slots=True)
 class Spending:
-    rank: int = FULL_RANK
+    rank: int
     given_up: tuple[Lever, ...] = ()
     budget_held: bool | None = None
     cut_short: bool = False

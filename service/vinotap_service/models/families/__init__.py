@@ -1,4 +1,7 @@
-"""One file for each kind of model: how it embeds tokens and pictures, and what state it keeps."""
+"""One file for each kind of model: how it cuts images, embeds its inputs, and what its graph needs repaired.
+
+A Tiler runs in a process without OpenVINO, and a family in one without transformers, so import both locally.
+"""
 
 from vinotap_service.errors import StartupError
 from vinotap_service.models.families.gemma4 import Gemma4

@@ -1,32 +1,39 @@
 """Gemma 4: a picture is one tile, scaled to a budget of soft tokens, and each layer has an embedding of its own."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import openvino as ov
 from numpy.typing import NDArray
-from openvino import opset13 as ops
 from PIL import Image
-from transformers.models.gemma4 import image_processing_pil_gemma4 as processing
 
 from vinotap_service.chat.messages import Detail
 from vinotap_service.engine.job import Tile
 from vinotap_service.engine.logprobs import Floats
 from vinotap_service.media.tiling import Layout
-from vinotap_service.models.families.text import VisionFamily, read_image_processor
-from vinotap_service.models.runtime.compiler import Compiler
+from vinotap_service.models.capabilities import ImageTokens
+from vinotap_service.models.families.text import VisionFamily, image_settings, normalize, sample_pixels
 from vinotap_service.models.store.folder import ModelFolder
 
+if TYPE_CHECKING:
+    import openvino as ov
+
+    from vinotap_service.models.runtime.compiler import Compiler
+
 _SOFT_TOKENS = {"low": 70, "auto": 280, "high": 1120}
+# As in transformers.
+_DEFAULTS = {"do_normalize": False, "image_mean": 0, "image_std": 1, "patch_size": 16, "pooling_kernel_size": 3}
 # Inputs of a PagedAttention node.
 _SLIDING_WINDOW, _TOKEN_TYPES = 10, 25
 
 
 class Gemma4Tiler:
     def __init__(self, folder: ModelFolder) -> None:
-        self._processor = read_image_processor(processing.Gemma4ImageProcessorPil, folder)
+        from transformers.models.gemma4 import image_processing_pil_gemma4 as processing
+
+        self._processor = processing.Gemma4ImageProcessorPil.from_dict(image_settings(folder))
+        self._fit = processing.get_aspect_ratio_preserving_size
         self.placeholder: int = folder.config["image_token_id"]
-        self.indivisible = folder.text_config.get("use_bidirectional_attention") == "vision"
+        self.indivisible = _is_bidirectional(folder)
         tokens = [folder.config["boi_token_id"], self.placeholder, folder.config["eoi_token_id"]]
         self._opening, self.marker, self._closing = folder.tokenizer.convert_ids_to_tokens(tokens)
 
@@ -39,51 +46,63 @@ class Gemma4Tiler:
         pixels = np.asarray(image.resize(self._scaled(*image.size, detail), self._processor.resample))
         return Layout(self._opening + self.marker * count + self._closing, [(pixels, count)])
 
-    def patches(self, pixels: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
-        inputs = self._processor([Image.fromarray(pixels)], do_resize=False, max_soft_tokens=_SOFT_TOKENS["high"])
-        positions = np.asarray(inputs["image_position_ids"], np.int64)
-        real = positions[0, :, 0] >= 0  # the padding that fills the budget would only cost time
-        values = np.asarray(inputs["pixel_values"], np.float32)
-        return {"pixel_values": values[:, real], "image_position_ids": positions[:, real]}
-
     def _scaled(self, width: int, height: int, detail: Detail) -> tuple[int, int]:
         patch, pooling = self._processor.patch_size, self._processor.pooling_kernel_size
         patches = _SOFT_TOKENS[detail] * pooling**2
-        height, width = processing.get_aspect_ratio_preserving_size(height, width, patch, patches, pooling)
+        height, width = self._fit(height, width, patch, patches, pooling)
         return width, height
 
 
 class Gemma4(VisionFamily):
     model_types = ("gemma4",)
 
-    tiler: Gemma4Tiler
-
-    def __init__(self, folder: ModelFolder, compiler: Compiler) -> None:
+    def __init__(self, folder: ModelFolder, compiler: "Compiler") -> None:
         super().__init__(folder, compiler)
-        self.tiler = Gemma4Tiler(folder)
+        self._bidirectional = _is_bidirectional(folder)
+        self.image_tokens = ImageTokens(placeholder=folder.config["image_token_id"], indivisible=self._bidirectional)
+        self._settings = _DEFAULTS | image_settings(folder)
         self._per_layer = compiler.compile("openvino_text_embeddings_per_layer_model.xml").create_infer_request()
 
-    def repair_paged(self, graph: ov.Model) -> None:
+    @classmethod
+    def new_tiler(cls, folder: ModelFolder) -> Gemma4Tiler:
+        return Gemma4Tiler(folder)
+
+    def repair_paged(self, graph: "ov.Model") -> None:
+        from openvino import opset13 as ops
+
         # A picture attends to itself both ways in the sliding layers only, but for some exports the transformation
         # lets it in all.
-        for node in graph.get_ops() if self.tiler.indivisible else ():
+        for node in graph.get_ops() if self._bidirectional else ():
             if node.get_type_name() == "PagedAttentionExtension" and _is_zero(node.input_value(_SLIDING_WINDOW)):
                 node.input(_TOKEN_TYPES).replace_source_output(ops.constant(np.empty(0, np.int32)).output(0))
 
     def embed(self, tokens: NDArray[np.int64], pictures: list[tuple[int, Floats]]) -> dict[str, NDArray[Any]]:
         inputs = super().embed(tokens, pictures)
         inputs["per_layer_inputs"] = self._per_layer.infer([tokens[None]])[0][0][:, None]  # [tokens, 1, layers, width]
-        if self.tiler.indivisible:
+        if self._bidirectional:
             inputs["token_type_ids"] = types = np.zeros((len(tokens), 1), np.int64)
             for offset, rows in pictures:
                 types[offset : offset + len(rows)] = 1
         return inputs
 
+    def sample_tile(self) -> Tile:
+        return Tile(b"", 8 * 8, sample_pixels(8 * self._settings["patch_size"] * self._settings["pooling_kernel_size"]))
+
     def encode(self, tile: Tile) -> Floats:
-        embeddings: Floats = self._encoder.infer(self.tiler.patches(tile.pixels))[0]
+        # transformers pads the patches to the whole budget, which would only cost time.
+        patch = self._settings["patch_size"]
+        rows, columns = (length // patch for length in tile.pixels.shape[:2])
+        patches = normalize(tile.pixels, self._settings).reshape(rows, patch, columns, patch, -1).swapaxes(1, 2)
+        positions = np.stack(np.meshgrid(np.arange(columns), np.arange(rows)), axis=-1).reshape(1, -1, 2)
+        inputs = {"pixel_values": patches.reshape(1, rows * columns, -1), "image_position_ids": positions}
+        embeddings: Floats = self._encoder.infer(inputs)[0]
         return embeddings.reshape(tile.length, -1)
 
 
-def _is_zero(value: ov.Output) -> bool:
+def _is_bidirectional(folder: ModelFolder) -> bool:
+    return folder.text_config.get("use_bidirectional_attention") == "vision"
+
+
+def _is_zero(value: "ov.Output") -> bool:
     node = value.get_node()
     return node.get_type_name() == "Constant" and not node.get_data().any()

@@ -1,12 +1,13 @@
 """LFM2: most layers are short convolutions, whose state is kept as recurrent.py describes."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import openvino as ov
-from openvino import opset13 as ops
 
 from vinotap_service.models.families.text import TextFamily
+
+if TYPE_CHECKING:
+    import openvino as ov
 
 
 class Lfm2(TextFamily):
@@ -31,7 +32,9 @@ class Lfm2(TextFamily):
         modeling_lfm2.Lfm2HybridConvCache = Lfm2HybridConvCache
         model_configs.LFM2OpenVINOConfig.MAX_TRANSFORMERS_VERSION = None
 
-    def repair_paged(self, graph: ov.Model) -> None:
+    def repair_paged(self, graph: "ov.Model") -> None:
+        from openvino import opset13 as ops
+
         # The export counts positions by itself, which is right only for one sequence at a time.
         positions = ops.convert(graph.input("position_ids"), np.float32)
         column = ops.reshape(positions, ops.constant([-1, 1, 1]), special_zero=False)

@@ -1,33 +1,40 @@
 """SmolVLM (Idefics3): a picture is a grid of square tiles, followed by an overview of the same size."""
 
 import math
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
-from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from vinotap_service.chat.messages import Detail
 from vinotap_service.engine.job import Tile
 from vinotap_service.engine.logprobs import Floats
 from vinotap_service.media.tiling import Layout
-from vinotap_service.models.families.text import VisionFamily, read_image_processor
-from vinotap_service.models.runtime.compiler import Compiler
+from vinotap_service.models.capabilities import ImageTokens
+from vinotap_service.models.families.text import VisionFamily, image_settings, normalize, sample_pixels
 from vinotap_service.models.store.folder import ModelFolder
 
-_FENCE = "<fake_token_around_image>"
+if TYPE_CHECKING:
+    from vinotap_service.models.runtime.compiler import Compiler
+
+_MARKER, _FENCE = "<image>", "<fake_token_around_image>"
+# As in transformers.
+_DEFAULTS: dict[str, Any] = {"image_mean": 0.5, "image_std": 0.5, "max_image_size": {"longest_edge": 364}}
 
 
 class SmolVlmTiler:
-    marker = "<image>"
+    marker = _MARKER
     indivisible = False
 
     def __init__(self, folder: ModelFolder) -> None:
-        self._processor = read_image_processor(Idefics3ImageProcessorPil, folder)
+        # From its own module: the name that transformers exports insists on torch.
+        from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
+        self._processor = Idefics3ImageProcessorPil.from_dict(image_settings(folder))
         self.placeholder: int = folder.config["image_token_id"]
         self._edge: int = self._processor.max_image_size["longest_edge"]
-        self.patches_across: int = self._edge // folder.config["vision_config"]["patch_size"]
-        self._tile_tokens: int = (self.patches_across // folder.config["scale_factor"]) ** 2
+        across = self._edge // folder.config["vision_config"]["patch_size"]
+        self._tile_tokens: int = (across // folder.config["scale_factor"]) ** 2
 
     def count_tokens(self, width: int, height: int, detail: Detail) -> int:
         edge = self._longest_edge(width, height, detail)
@@ -48,11 +55,6 @@ class SmolVlmTiler:
         text = (f"{grid}\n" if grid else "") + f"{_FENCE}<global-img>{slots}{_FENCE}"
         return Layout(text, [(np.ascontiguousarray(tile), self._tile_tokens) for tile in cut["pixel_values"][0]])
 
-    def normalize(self, pixels: NDArray[np.uint8]) -> Floats:
-        processor = self._processor
-        scaled = processor.rescale(pixels, processor.rescale_factor)
-        return np.asarray(processor.normalize(scaled, processor.image_mean, processor.image_std), np.float32)
-
     def _longest_edge(self, width: int, height: int, detail: Detail) -> int | None:
         """What the picture is scaled to before it is cut, or None for one tile."""
         high: int = self._processor.size["longest_edge"]
@@ -70,11 +72,17 @@ class SmolVlmTiler:
 class SmolVlm(VisionFamily):
     model_types = ("idefics3", "smolvlm")
 
-    tiler: SmolVlmTiler
-
-    def __init__(self, folder: ModelFolder, compiler: Compiler) -> None:
+    def __init__(self, folder: ModelFolder, compiler: "Compiler") -> None:
         super().__init__(folder, compiler)
-        self.tiler = SmolVlmTiler(folder)
+        self.image_tokens = ImageTokens(marker=_MARKER, placeholder=folder.config["image_token_id"])
+        self._settings = _DEFAULTS | image_settings(folder)
+        self._edge: int = self._settings["max_image_size"]["longest_edge"]
+        self._patches_across: int = self._edge // folder.config["vision_config"]["patch_size"]
+        self._tile_tokens: int = (self._patches_across // folder.config["scale_factor"]) ** 2
+
+    @classmethod
+    def new_tiler(cls, folder: ModelFolder) -> SmolVlmTiler:
+        return SmolVlmTiler(folder)
 
     @staticmethod
     def before_export() -> None:
@@ -84,10 +92,14 @@ class SmolVlm(VisionFamily):
         model_configs.Idefics3OpenVINOConfig.MAX_TRANSFORMERS_VERSION = None
         model_configs.SmolVLMOpenVINOConfig.MAX_TRANSFORMERS_VERSION = None
 
+    def sample_tile(self) -> Tile:
+        return Tile(b"", self._tile_tokens, sample_pixels(self._edge).transpose(2, 0, 1))
+
     def encode(self, tile: Tile) -> Floats:
-        across = self.tiler.patches_across
+        across = self._patches_across
+        values = normalize(tile.pixels.transpose(1, 2, 0), self._settings).transpose(2, 0, 1)
         inputs = {
-            "pixel_values": self.tiler.normalize(tile.pixels)[None],
+            "pixel_values": np.ascontiguousarray(values)[None],
             "patch_attention_mask": np.ones((1, across, across), bool),
             # A tile is always full, so its patches simply count up. optimum-intel's own runtime gets this wrong.
             "patch_position_ids": np.arange(across * across)[None],

@@ -5,9 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image
 
-from vinotap_service.engine.job import Tile
 from vinotap_service.engine.logprobs import Floats
 from vinotap_service.engine.runner import Chunk
 from vinotap_service.errors import StartupError, gist
@@ -72,10 +70,8 @@ def _try(runner: PagedRunner, prompt: list[int], forced: list[int] | None = None
 
 def encode_sample(runner: PagedRunner) -> Floats | None:
     """None for a text model."""
-    if runner.tiler is None:
-        return None
-    [(pixels, length), *_] = runner.tiler.lay_out(Image.radial_gradient("L").convert("RGB"), "low").tiles
-    return runner.encode(Tile(b"", length, pixels))
+    tile = runner.sample_tile()
+    return runner.encode(tile) if tile else None
 
 
 def _agree(trial: _Trial, reference: _Trial) -> bool:

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from vinotap_service.engine.job import FULL_RANK, Tile
+from vinotap_service.engine.job import Tile
 from vinotap_service.engine.logprobs import Floats
 from vinotap_service.engine.runner import Chunk
+from vinotap_service.engine.scheduler import SchedulerConfig
+from vinotap_service.models.capabilities import Capability
 from vinotap_service.models.families.text import TextFamily
 from vinotap_service.models.runtime.compiler import Compiler
 from vinotap_service.models.runtime.graph import LOGIT_ROWS
@@ -16,18 +18,23 @@ from vinotap_service.models.runtime.kv_cache import KvCache
 from vinotap_service.models.runtime.program import Inputs, Program
 from vinotap_service.models.runtime.recurrent import RecurrentSlots
 
+_TEXT = frozenset({Capability.GENERATE, Capability.BATCHING, Capability.LOOKAHEAD, Capability.SCORE_PROMPT})
+
 
 class PagedRunner:
     """Implements the engine's Runner. `count_blocks` is given a block's bytes and tokens, and sizes the cache."""
+
+    engine = "paged"
 
     def __init__(
         self, family: TextFamily, compiler: Compiler, count_blocks: Callable[[int, int], int], tuned: bool = True
     ) -> None:
         self._family = family
         self._compiler = compiler
-        self.tiler = family.tiler
+        self.image_tokens = family.image_tokens
+        self.capabilities = _TEXT | {Capability.IMAGES, Capability.LOW_DETAIL} if family.image_tokens else _TEXT
         self.device = compiler.device
-        self._programs = {FULL_RANK: (program := Program(family, compiler, family.language_graph))}
+        self._programs = {"": (program := Program(family, compiler, family.language_graph))}
         compiled = program.compiled
         self.precision: str = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
         self.vocabulary_size: int = compiled.output(0).get_partial_shape()[-1].get_length()
@@ -43,16 +50,19 @@ class PagedRunner:
         program.attach(self._cache, self._one_token)
 
     @property
-    def ranks(self) -> list[int]:
-        return sorted(self._programs, reverse=True)
+    def variants(self) -> list[str]:
+        return list(self._programs)
 
-    def add_rank(self, rank: int, graph: Path) -> None:
-        """All ranks share the one cache."""
-        self._programs[rank] = Program(self._family, self._compiler, graph)
-        self._programs[rank].attach(self._cache, self._one_token)
+    def add_variant(self, name: str, graph: Path) -> None:
+        """All variants share one KV cache."""
+        self._programs[name] = Program(self._family, self._compiler, graph)
+        self._programs[name].attach(self._cache, self._one_token)
+
+    def scheduler_config(self, wanted: SchedulerConfig) -> SchedulerConfig:
+        return wanted
 
     def run(self, chunks: list[Chunk]) -> Floats:
-        return self._programs[chunks[0].rank].run(self._inputs(chunks)).reshape(-1, self.vocabulary_size)
+        return self._programs[chunks[0].variant].run(self._inputs(chunks)).reshape(-1, self.vocabulary_size)
 
     def _inputs(self, chunks: list[Chunk]) -> Inputs:
         begins = [0, *accumulate(len(chunk.tokens) for chunk in chunks)]
@@ -99,6 +109,9 @@ class PagedRunner:
         # The keys and values of wrong guesses are simply written over.
         for source, target in self._slots.copies_to_keep(chunk, count) if self._slots else ():
             self._cache.copy_block(source, target, recurrent_only=True)
+
+    def sample_tile(self) -> Tile | None:
+        return self._family.sample_tile()
 
     def encode(self, tile: Tile) -> Floats:
         return self._family.encode(tile)

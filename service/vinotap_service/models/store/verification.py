@@ -60,9 +60,9 @@ def _compare(folder: ModelFolder, kind: type[TextFamily], options: ModelOptions)
     rng = np.random.default_rng(0)
     tokens, other = rng.integers(10, min(1000, folder.text_config["vocab_size"]), (2, _LENGTH))
     pictures = []
-    if family.tiler:
+    if family.image_tokens:
         pictures = [(_PICTURE.start, family.embed(other[: len(_PICTURE)], [])["inputs_embeds"])]
-        tokens[_PICTURE] = family.tiler.placeholder
+        tokens[_PICTURE] = family.image_tokens.placeholder
     graph = read_graph(compiler.core, folder.path / family.language_graph)
     if not graph.get_sinks():
         return "its IR is not stateful"

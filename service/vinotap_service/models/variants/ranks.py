@@ -14,7 +14,7 @@ import openvino as ov
 from numpy.typing import NDArray
 
 from vinotap_service import resources
-from vinotap_service.engine.job import FULL_RANK, Prompt
+from vinotap_service.engine.job import Prompt
 from vinotap_service.engine.logprobs import Floats, score
 from vinotap_service.engine.runner import Chunk
 from vinotap_service.errors import StartupError
@@ -28,7 +28,7 @@ from vinotap_service.models.store.entries import build_once, entry_name
 from vinotap_service.models.store.folder import ModelFolder
 from vinotap_service.models.store.preparation import Report
 from vinotap_service.models.store.verification import EXACT, run_stateful
-from vinotap_service.models.variants import reduction
+from vinotap_service.models.variants import FULL_RANK, reduction, variant_of
 
 _GRAPH, _RECORD = "model.xml", "record.json"
 
@@ -92,7 +92,7 @@ class Ranks:
             def write(target: Path, rank: int = rank) -> None:
                 graphs[rank].validate_nodes_and_infer_types()
                 ov.save_model(graphs.pop(rank), target / _GRAPH, compress_to_fp16=False)
-                runner.add_rank(rank, target / _GRAPH)
+                runner.add_variant(variant_of(rank), target / _GRAPH)
                 full, own = _measure(runner, rank, samples.unseen)
                 record = {"source": samples.source, "full": asdict(full), "own": asdict(own), "units": units}
                 (target / _RECORD).write_text(json.dumps(record))
@@ -135,12 +135,12 @@ def _measure(runner: PagedRunner, rank: int, prompts: list[Prompt]) -> list[Figu
     for prompt in prompts:
         tokens = prompt.tokens
         for one in both:
-            logits = runner.run([Chunk(tokens[:-1], 0, blocks, len(tokens) - 1, rank=one)])
+            logits = runner.run([Chunk(tokens[:-1], 0, blocks, len(tokens) - 1, variant=variant_of(one))])
             logprobs[one] += [score(row, token, 0).logprob for row, token in zip(logits, tokens[1:], strict=True)]
             best[one] += logits.argmax(axis=1).tolist()
             for _ in range(8):
                 began = time.monotonic()
-                runner.run([Chunk(tokens[-1:], len(tokens) - 1, blocks, 1, rank=one)])
+                runner.run([Chunk(tokens[-1:], len(tokens) - 1, blocks, 1, variant=variant_of(one))])
                 seconds[one].append(time.monotonic() - began)
     agreement = {one: float(np.equal(best[one], best[FULL_RANK]).mean()) for one in both}
     return [Figures(1 / median(seconds[one]), float(np.exp(-np.mean(logprobs[one]))), agreement[one]) for one in both]

@@ -6,34 +6,31 @@ import threading
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
-from vinotap_service.chat.messages import Detail
-from vinotap_service.engine.job import FULL_RANK, Tile
+from vinotap_service.engine.job import Tile
 from vinotap_service.engine.logprobs import Floats
 from vinotap_service.engine.runner import Chunk
-from vinotap_service.engine.scheduler import Budget
+from vinotap_service.engine.scheduler import SchedulerConfig
 from vinotap_service.errors import Reason, RequestError, StartupError, gist
-from vinotap_service.media.tiling import Layout
+from vinotap_service.models.capabilities import Capability, ImageTokens
 from vinotap_service.models.options import ModelOptions
 from vinotap_service.models.runtime.compiler import device_config
 from vinotap_service.models.store.folder import ModelFolder
 from vinotap_service.processes import children
 
-# One sequence, whole, to its end: `generate` can neither batch nor resume.
-BUDGET = Budget(step_tokens=sys.maxsize, max_sequences=1, turn_tokens=sys.maxsize, speculation=False)
-
 
 class FallbackRunner:
-    """Also its own Tiler. A picture is one tile, and what the engine takes for its embedding is the picture itself."""
+    """An image is one tile, and its pixels pass through the engine in place of an embedding."""
 
-    indivisible = False
+    engine = "optimum"
     block_count = 1
-    ranks = (FULL_RANK,)
     repeatable = False
 
     def __init__(self, folder: ModelFolder, options: ModelOptions, context: int) -> None:
         self.block_size = context + 1  # a block that never fills is never offered to the prefix cache
+        self.variants = [""]
         self.device = "CPU" if options.device == "auto" else options.device
         config = device_config(self.device, options)
         self.precision = config.get("INFERENCE_PRECISION_HINT", "auto")
@@ -42,10 +39,15 @@ class FallbackRunner:
         self._unsent: list[int] = []
         self._images: list[Image.Image] | None = None  # None once the sequence has begun
         try:
-            self.vocabulary_size, self.marker, self.placeholder = self._start_worker()
+            self.vocabulary_size, marker, placeholder = self._start_worker()
         except (RuntimeError, EOFError) as error:
             raise StartupError(f"optimum-intel cannot run {folder.name}: {gist(error)}; choose another.") from error
-        self.tiler = self if self.marker else None
+        self.image_tokens = ImageTokens(marker=marker, placeholder=placeholder) if marker else None
+        self.capabilities = frozenset({Capability.GENERATE, Capability.IMAGES} if marker else {Capability.GENERATE})
+
+    def scheduler_config(self, wanted: SchedulerConfig) -> SchedulerConfig:
+        """One sequence at a time, run to its end: `generate` can neither batch nor resume."""
+        return SchedulerConfig(step_tokens=sys.maxsize, max_sequences=1, turn_tokens=sys.maxsize, speculation=False)
 
     def run(self, chunks: list[Chunk]) -> Floats:
         [chunk] = chunks
@@ -70,14 +72,10 @@ class FallbackRunner:
     def copy_block(self, source: int, target: int) -> None:
         raise TypeError("With one place in the batch, nothing is forked.")
 
-    def count_tokens(self, width: int, height: int, detail: Detail) -> int:
-        if detail == "low":
-            raise RequestError(Reason.UNSUPPORTED, "This model runs on the fallback engine, which has no low detail.")
-        return 1  # only the processor knows more
-
-    def lay_out(self, image: Image.Image, detail: Detail) -> Layout:
+    def expand(self, pixels: NDArray[Any]) -> str:
+        """The text that the model's processor writes for an image. Thread-safe."""
         try:
-            return Layout(self._call("expand", image), [(np.asarray(image), 1)])
+            return str(self._call("expand", Image.fromarray(pixels)))
         except RuntimeError as error:
             raise RequestError(Reason.INVALID_IMAGE, f"The model's processor refused a picture: {error}.") from None
 

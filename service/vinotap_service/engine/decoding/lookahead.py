@@ -9,10 +9,11 @@ from vinotap_service.engine.logprobs import Candidate, Floats, Lookahead, peak_o
 from vinotap_service.engine.sampling import GREEDY_BELOW, Sampler, Sampling, candidates
 
 _LEAST_ENTROPY = 1e-6
+_TYPICAL_BRANCHES = 3  # per token, on average
 
 
 @dataclass(frozen=True, slots=True)
-class EntropyRule:
+class LookaheadParams:
     """A fixed alpha is a wave with no amplitude."""
 
     period: float = 16
@@ -23,6 +24,10 @@ class EntropyRule:
     top_n: int = 20
     confidence_threshold: float = 0.8
     trace: bool = False
+
+    @property
+    def rows_per_token(self) -> int:
+        return min(_TYPICAL_BRANCHES, self.candidates)
 
     def alpha_at(self, position: int) -> float:
         wave = math.sin(2 * math.pi * position / self.period + self.phase)
@@ -37,7 +42,7 @@ class Crossroads:
         logits: Floats,
         adjusted: Floats,
         sampling: Sampling,
-        rule: EntropyRule,
+        rule: LookaheadParams,
         position: int,
         end_tokens: frozenset[int],
     ) -> None:
