@@ -7,8 +7,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support.fake_runner import VOCABULARY, FakeRunner, embeddings_of, logits_after
+from tests.support.fake_runner import VOCABULARY, FakeRunner, HybridRunner, embeddings_of, logits_after
 from tests.support.models import new_engine, only, run_jobs
+from vinotap_service.engine.cache.group import NO_BLOCK
 from vinotap_service.engine.decoding.lookahead import Crossroads, LookaheadParams
 from vinotap_service.engine.job import Failed, Finished, Job, Prompt, PromptDone, Started, Tile, Token
 from vinotap_service.engine.logprobs import score
@@ -75,9 +76,11 @@ def random_job(rng, context):
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_random_traffic_in_a_tiny_cache_leaks_nothing_starves_nobody_and_corrupts_nothing(seed):
+@pytest.mark.parametrize("hybrid", [False, True])
+def test_random_traffic_in_a_tiny_cache_leaks_nothing_starves_nobody_and_corrupts_nothing(seed, hybrid):
     rng = random.Random(seed)
-    runner = FakeRunner(block_count=rng.randint(2, 10))
+    runner = HybridRunner(rng.randint(2, 10), rng.randint(2, 10)) if hybrid else FakeRunner(rng.randint(2, 10))
+    context = runner.block_size * min(spec.block_count for spec in runner.cache_groups)
     step_tokens = rng.randint(1, 12)
     engine = new_engine(runner, step_tokens=step_tokens, max_sequences=rng.randint(1, 6), turn_tokens=rng.randint(1, 9))
     updates, cancelled = {}, set()
@@ -89,13 +92,14 @@ def test_random_traffic_in_a_tiny_cache_leaks_nothing_starves_nobody_and_corrupt
             assert not isinstance(update, Failed), update
             assert not {(one, None), (one, getattr(update, "choice", None))} & cancelled
             updates[one].append(update)
-        held = {block for sequence in engine._scheduler.running for block in sequence.state.blocks}
-        assert engine.load().blocks_used == len(held)
+        for group, used in enumerate([engine.load().blocks_used, *(pool.used for pool in engine._pools[1:])]):
+            held = {block for sequence in engine._scheduler.running for block in sequence.cache.tables[group].blocks}
+            assert used == len(held - {NO_BLOCK})
 
     for _ in range(60):
         action = rng.random()
         if action < 0.25:
-            updates[new := random_job(rng, runner.block_count * runner.block_size)] = []
+            updates[new := random_job(rng, context)] = []
             engine.submit(new)
         elif action < 0.35 and updates:
             victim = rng.choice(list(updates))
@@ -209,6 +213,21 @@ def test_a_hit_needs_the_same_tokens_tiles_and_scope():
     assert cached_tokens(engine, job(tokens, tiles=[(5, tile(1))], score_prompt=True)) == 0
 
 
+@pytest.mark.parametrize(
+    ("group", "evicted", "cached"), [(0, [], 16), (0, [1], 4), (1, [0, 1], 16), (1, [3], 12), (1, [1, 2, 3], 4)]
+)
+def test_a_hit_needs_all_attention_blocks_but_only_the_last_recurrent_state(group, evicted, cached):
+    engine, tokens = new_engine(HybridRunner(50, 50)), [1] * 18
+    run_jobs(engine, job(tokens, max_tokens=1))
+    pool = engine._pools[group]
+    for block in evicted:
+        del pool._block_by_key[pool._key_by_block.pop(block)]
+    [updates] = run_jobs(engine, again := job(tokens, choices=2))
+    assert only(Started, updates)[0].cached_tokens == cached
+    assert tokens_of(updates, 1) == alone(again, 1)
+    assert not any(pool.used for pool in engine._pools)
+
+
 def test_choices_share_their_prompt():
     runner = FakeRunner(block_count=50)
     run_jobs(new_engine(runner), job([1] * 10, max_tokens=2, choices=4))
@@ -284,10 +303,11 @@ class FlatCosts:
     observe_picture = observe_step
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(180))
 def test_lookahead_variants_promises_and_pauses_leak_nothing_and_corrupt_nothing(seed):
     rng, roomy = random.Random(seed), seed % 2
-    runner = FakeRunner(block_count=400 if roomy else rng.randint(3, 10))
+    counts = [400 if roomy else rng.randint(3, 10) for _ in range(2)]
+    runner = HybridRunner(*counts) if seed >= 120 else FakeRunner(counts[0])
     engine, jobs = new_engine(runner, FlatCosts(), step_tokens=256 if roomy else rng.randint(1, 12), turn_tokens=3), {}
     for _ in range(80):
         if rng.random() < 0.2:
@@ -308,6 +328,7 @@ def test_lookahead_variants_promises_and_pauses_leak_nothing_and_corrupt_nothing
         for one, update in reported:
             jobs[one].append(update)
     assert engine.load().blocks_used == 0
+    assert not any(pool.used for pool in engine._pools)
     assert all(len({chunk.variant for chunk in chunks}) == 1 for chunks in runner.steps)
     for one, updates in jobs.items():
         assert (len(only(PromptDone, updates)), len(only(Finished, updates))) == (1, one.choices)

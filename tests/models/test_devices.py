@@ -33,8 +33,8 @@ def failing_to_compile(runner):
 
 
 def losing_copies(runner):
-    runner.run([Chunk([99] * 8, 0, [1], 0)])
-    runner.copy_block = lambda source, target: None
+    runner.run([Chunk([99] * 8, 0, [[1]], 0)])
+    runner.copy_block = lambda group, source, target: None
 
 
 def test_a_gpu_that_agrees_is_taken(tiny_export, tmp_path, caplog):

@@ -114,7 +114,7 @@ def test_recomputed_equals_uninterrupted(rig):
 
 def test_at_the_default_settings_a_replys_logits_are_the_same_alone_batched_and_drafted():
     loaded = models.load(TEXT_MODEL, threads=2)
-    runner, tokens, blocks = loaded.runner, loaded.folder.tokenizer.encode(PROSE[:1000]), [0, 1, 2, 3]
+    runner, tokens, blocks = loaded.runner, loaded.folder.tokenizer.encode(PROSE[:1000]), [[0, 1, 2, 3]]
     runner.run([Chunk(tokens[:90], 0, blocks, 1)])
 
     def one_by_one(*company):
@@ -124,5 +124,5 @@ def test_at_the_default_settings_a_replys_logits_are_the_same_alone_batched_and_
     # float32 and their order depends on the number of rows.
     allowed = 0 if "avx512_vnni" in Path("/proc/cpuinfo").read_text() else TOLERANCE
     alone = np.array(one_by_one())
-    assert np.abs(one_by_one(Chunk([7], 0, [4], 1), Chunk(tokens[:20], 0, [5], 1)) - alone).max() <= allowed
+    assert np.abs(one_by_one(Chunk([7], 0, [[4]], 1), Chunk(tokens[:20], 0, [[5]], 1)) - alone).max() <= allowed
     assert np.abs(runner.run([Chunk(tokens[90:100], 90, blocks, 10, drafted=9)]) - alone).max() <= allowed

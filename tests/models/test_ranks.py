@@ -10,7 +10,7 @@ from tests.support import models
 from tests.support.models import GPT2_MODEL, PROSE, TEXT_MODEL, checkpoint
 from tests.support.servers import CACHE_DIR
 from vinotap_service.engine.job import Prompt
-from vinotap_service.engine.runner import Chunk
+from vinotap_service.engine.runner import Chunk, tables_for
 from vinotap_service.errors import StartupError
 from vinotap_service.models.options import ModelOptions
 from vinotap_service.models.variants import reduction, variant_of
@@ -59,11 +59,11 @@ def test_each_rank_matches_transformers(tiny, name, tmp_path):
     calibration, unseen = [tokens[:256], tokens[256:512]], tokens[600:664]
     ranks = Ranks(loaded.folder, ModelOptions(str(model), tmp_path, threads=models.THREADS))
     ranks.build([12, 8], Samples(list(map(Prompt, calibration)), [Prompt(unseen)], ""), loaded.runner, print)
-    full = loaded.runner.run([Chunk(unseen, 0, [0, 1], 64)]).copy()
+    full = loaded.runner.run([Chunk(unseen, 0, tables_for(loaded.runner, [0, 1]), 64)]).copy()
     with torch.no_grad():
         expected = list(reduced_logits(source, calibration, ranks.record(8)["units"], [12, 8], unseen))
     for rank, wanted in zip([12, 8], expected, strict=True):
-        got = loaded.runner.run([Chunk(unseen, 0, [0, 1], 64, variant=variant_of(rank))])
+        got = loaded.runner.run([Chunk(unseen, 0, tables_for(loaded.runner, [0, 1]), 64, variant=variant_of(rank))])
         assert np.abs(got - wanted).max() < 0.1 < 0.2 * np.abs(full - wanted).max()
         perplexity = torch.nn.functional.cross_entropy(torch.tensor(wanted[:-1]), torch.tensor(unseen[1:])).exp()
         assert ranks.figures([12, 8])[rank].perplexity == pytest.approx(float(perplexity), rel=0.01)

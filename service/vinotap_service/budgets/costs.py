@@ -7,7 +7,7 @@ from itertools import product
 from operator import mul
 
 from vinotap_service.engine.pacing import Span
-from vinotap_service.engine.runner import Chunk, Runner
+from vinotap_service.engine.runner import Chunk, Runner, tables_for
 
 _PACE_RATE, _SHAPE_RATE, _PICTURE_RATE = 0.1, 0.05, 0.3
 _TYPICAL_LENGTH = 256
@@ -46,7 +46,7 @@ class CostModel:
         # Variants take turns, or a slow moment would be blamed on one of them. The first run of a shape is slow too.
         for _, (length, variant) in product(range(_PROBES_OF_SEVERAL if variants[1:] else _PROBES), best):
             began = time.monotonic()
-            runner.run([Chunk([0] * length, 0, [0], 1, variant=variant)])
+            runner.run([Chunk([0] * length, 0, tables_for(runner, [0]), 1, variant=variant)])
             best[length, variant] = min(best[length, variant], time.monotonic() - began)
         for variant in variants:
             lone, pair, block = (best[length, variant] for length in lengths)

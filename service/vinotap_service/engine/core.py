@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from vinotap_service.engine.blocks import BlockPool
+from vinotap_service.engine.cache.coordinator import SequenceCache
+from vinotap_service.engine.cache.pool import BlockPool
 from vinotap_service.engine.decoding.lookahead import Crossroads
 from vinotap_service.engine.job import Failed, Finished, Job, Progress, PromptDone, Started, Token, Update
 from vinotap_service.engine.logprobs import Floats, Lookahead, score
@@ -15,7 +16,6 @@ from vinotap_service.engine.runner import Chunk, Runner
 from vinotap_service.engine.scheduler import Scheduler, SchedulerConfig, Slice, only_decodes
 from vinotap_service.engine.sequence import Sequence
 from vinotap_service.engine.speculation import Drafter
-from vinotap_service.engine.state import SequenceState
 from vinotap_service.engine.tiles import TileCache
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Engine:
     ) -> None:
         self._runner = runner
         self._costs = costs
-        self._pool = BlockPool(runner.block_count, runner.block_size)
+        self._pools = [BlockPool(spec.block_count) for spec in runner.cache_groups]
         self._tiles = TileCache(runner.encode, tile_cache_bytes, costs)
         self._scheduler = Scheduler(config, self._tiles.holds, costs)
         self._drafter = Drafter()
@@ -52,20 +52,20 @@ class Engine:
         return not (self._scheduler.running or self._scheduler.waiting)
 
     def load(self) -> Load:
-        running = {sequence.job: sequence.state.computed for sequence in self._scheduler.running}
-        return Load(running, self._pool.used, self._pool.total, self._scheduler.preemptions)
+        running = {sequence.job: sequence.cache.computed for sequence in self._scheduler.running}
+        return Load(running, self._pools[0].used, self._pools[0].total, self._scheduler.preemptions)
 
     def cached(self, job: Job, computed: int | None) -> tuple[int, int]:
         """A hint: the prompt's tokens that need no computing, and the tokens of its tiles that need encoding."""
         tokens = job.prompt.tokens
         if computed is None:
-            hits = SequenceState(self._pool, job, tokens).cached_blocks(0 if job.score_prompt else len(tokens) - 1)
-            computed = len(hits) * self._pool.block_size
+            limit = 0 if job.score_prompt else len(tokens) - 1
+            computed = SequenceCache(self._runner, self._pools, job, tokens).longest_hit(limit)
         tiles = {tile.key: tile for _, tile in job.prompt.tiles_in(computed, len(tokens))}.values()
         return computed, sum(tile.length for tile in tiles if not self._tiles.holds(job.cache_scope, tile))
 
     def submit(self, job: Job) -> None:
-        self._scheduler.add(Sequence(job, self._pool))
+        self._scheduler.add(Sequence(job, self._runner, self._pools))
 
     def cancel(self, job: Job, choice: int | None = None) -> None:
         """Drops a job, or one of its choices. Nothing more is reported of it."""
@@ -108,10 +108,19 @@ class Engine:
             rows = self._tiles.embeddings(job.cache_scope, tile)
             embeddings.append((max(at - start, 0), rows[max(start - at, 0) : end - at]))
         tokens, drafted = [*sequence.tokens[start:end], *piece.draft], len(piece.draft)
-        return Chunk(tokens, start, sequence.state.blocks, piece.logit_rows + drafted, embeddings, drafted, job.variant)
+        return Chunk(
+            tokens,
+            start,
+            [table.blocks for table in sequence.cache.tables],
+            piece.logit_rows + drafted,
+            embeddings,
+            drafted,
+            job.variant,
+            job.prompt.tiles,
+        )
 
     def _branches(self, piece: Slice) -> list[Chunk]:
-        tables = piece.sequence.state.branch(len(piece.branches), self._runner.copy_block)
+        tables = piece.sequence.cache.branch(len(piece.branches))
         pairs = zip(piece.branches, tables, strict=False)
         return [Chunk([token], piece.start, table, 1, variant=piece.sequence.job.variant) for token, table in pairs]
 
@@ -147,10 +156,10 @@ class Engine:
         """Keeps the winning branch, and goes on from the logits that it already has."""
         sequence, futures = piece.sequence, dict(zip(piece.branches, logits, strict=False))
         token, lookahead = crossroads.choose(futures, sequence.sampler)
-        sequence.state.adopt(piece.branches.index(token) if token in futures else 0)
+        sequence.cache.adopt(piece.branches.index(token) if token in futures else 0)
         self._emit(sequence, token, crossroads.logits, lookahead)
         if not sequence.finish:
-            sequence.state.commit(1)
+            sequence.cache.commit(1)
             if not sequence.gap:
                 self._extend(sequence, futures[token])
 
@@ -159,7 +168,7 @@ class Engine:
         sequence, kept = piece.sequence, 0
         try:
             for row, guess in zip(logits, [*piece.draft, None], strict=True):
-                sequence.state.commit(1)
+                sequence.cache.commit(1)
                 kept += 1
                 if self._extend(sequence, row) != [guess] or sequence.finish:
                     break
@@ -168,7 +177,7 @@ class Engine:
 
     def _advance(self, piece: Slice, logits: Floats) -> None:
         sequence, job = piece.sequence, piece.sequence.job
-        sequence.state.commit(piece.end - piece.start)
+        sequence.cache.commit(piece.end - piece.start)
         # Every row but that of the sequence's last token predicts a token of the prompt.
         following = sequence.tokens[piece.end - piece.logit_rows + 1 : piece.end + 1]
         for row, token in zip(logits, following, strict=False):
@@ -182,11 +191,11 @@ class Engine:
     def _fork(self, first: Sequence) -> list[Sequence]:
         """Forks a computed prompt into the job's choices."""
         self._updates.append((first.job, PromptDone(first.prompt_scores)))
-        others = [Sequence(first.job, self._pool, choice) for choice in range(1, first.job.choices)]
+        others = [Sequence(first.job, self._runner, self._pools, choice) for choice in range(1, first.job.choices)]
         for sequence in (first, *others):
             sequence.replying = True
         for other in others:
-            self._scheduler.add_fork(first, other, self._runner.copy_block)
+            self._scheduler.add_fork(first, other)
         return [first, *others]
 
     def _extend(self, sequence: Sequence, logits: Floats) -> list[int]:

@@ -61,17 +61,17 @@ class Scheduler:
         sequence.place = min(queue_by, now + QUEUE_PATIENCE_SECONDS), next(self._tickets)
         _insert(self.waiting, sequence)
 
-    def add_fork(self, parent: Sequence, child: Sequence, copy_block: Callable[[int, int], None]) -> None:
+    def add_fork(self, parent: Sequence, child: Sequence) -> None:
         """Runs `child` on its parent's state, or, when there is no room, queues it to compute its own."""
         child.place, child.turn_ends_at, child.served_at = parent.place, parent.turn_ends_at, parent.served_at
         _insert(self.waiting, child)  # first, so that it can be removed if the copy fails
-        if len(self.running) < self._config.max_sequences and parent.state.fork(child.state, copy_block):
+        if len(self.running) < self._config.max_sequences and parent.cache.fork(child.cache):
             self.waiting.remove(child)
             _insert(self.running, child)
 
     def remove(self, sequence: Sequence) -> None:
         next(queue for queue in (self.running, self.waiting, self.paused) if sequence in queue).remove(sequence)
-        sequence.state.release()
+        sequence.cache.release()
 
     def set_paused(self, sequence: Sequence, paused: bool) -> None:
         if paused != (sequence in self.paused):
@@ -98,7 +98,7 @@ class Scheduler:
         for sequence in sorted(self.running, key=lambda one: (not is_favoured(one), one.gap > 1)):
             if tokens_left <= 0 or sequence.job.variant != variant:
                 continue
-            start = sequence.state.computed
+            start = sequence.cache.computed
             if sequence.crossroads and not sequence.gap:
                 branches = tuple(sequence.crossroads.branches[:tokens_left])
                 if pace.allows(sequence, spans + [(start, 1)] * len(branches)):
@@ -128,7 +128,7 @@ class Scheduler:
         for piece, guess, length in zip(slices, guesses, lengths, strict=True):
             sequence = piece.sequence
             length = min(length, sequence.job.max_tokens - sequence.generated - 1)
-            fits = length and sequence.state.reserve(piece.end + length)
+            fits = length and sequence.cache.reserve(piece.end + length)
             drafted.append(replace(piece, draft=tuple(guess.tokens[:length])) if fits else piece)
         return drafted
 
@@ -137,7 +137,7 @@ class Scheduler:
         index = 0
         while index < len(self.running):
             sequence = self.running[index]
-            if sequence.state.reserve(max(len(sequence.tokens), sequence.state.computed + 1)):
+            if sequence.cache.reserve(max(len(sequence.tokens), sequence.cache.computed + 1)):
                 index += 1
             else:
                 self._preempt(self.running[-1])
@@ -155,7 +155,7 @@ class Scheduler:
 
     def _has_spare_tokens(self, waiter: Sequence) -> bool:
         wanted = sum(
-            self._cut(sequence, len(sequence.tokens), may_encode=True)[0] - sequence.state.computed
+            self._cut(sequence, len(sequence.tokens), may_encode=True)[0] - sequence.cache.computed
             for sequence in self.running
             if sequence.gap > 1 and sequence.order <= waiter.order
         )
@@ -166,9 +166,9 @@ class Scheduler:
             return False
         length = len(sequence.tokens)
         # A prompt's last token, alone, would run on another kernel than it does with a cold cache.
-        sequence.state.resume(sequence.first_wanted if sequence.replying else min(sequence.first_wanted, length - 2))
-        if not sequence.state.reserve(length):
-            sequence.state.release()
+        sequence.cache.resume(sequence.first_wanted if sequence.replying else min(sequence.first_wanted, length - 2))
+        if not sequence.cache.reserve(length):
+            sequence.cache.release()
             return False
         # A turn at least doubles the length, which bounds all recomputation by twice the final length.
         sequence.turn_ends_at = length + max(self._config.turn_tokens, length)
@@ -187,7 +187,7 @@ class Scheduler:
 
         Also returns the length of that tile.
         """
-        start, prompt, encoded = sequence.state.computed, sequence.job.prompt, 0
+        start, prompt, encoded = sequence.cache.computed, sequence.job.prompt, 0
         if span := prompt.span_split_at(end):
             end = span.start if span.start > start else span.stop
         for at, tile in prompt.tiles_in(start, end):

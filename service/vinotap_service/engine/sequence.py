@@ -1,13 +1,14 @@
 """One choice of a job, as it grows."""
 
-from vinotap_service.engine.blocks import BlockPool
+from vinotap_service.engine.cache.coordinator import SequenceCache
+from vinotap_service.engine.cache.pool import BlockPool
 from vinotap_service.engine.decoding.lookahead import Crossroads, LookaheadParams
 from vinotap_service.engine.guide import Guide
 from vinotap_service.engine.job import Finish, Job
 from vinotap_service.engine.logprobs import Floats, Score
+from vinotap_service.engine.runner import Runner
 from vinotap_service.engine.sampling import Sampler
 from vinotap_service.engine.speculation import Lookup
-from vinotap_service.engine.state import SequenceState
 
 _FEW_TOKENS = 8
 
@@ -15,11 +16,11 @@ _FEW_TOKENS = 8
 class Sequence:
     """There is no prefill or decode phase: a sequence has tokens, some of them computed, and steps close the gap."""
 
-    def __init__(self, job: Job, pool: BlockPool, choice: int = 0) -> None:
+    def __init__(self, job: Job, runner: Runner, pools: list[BlockPool], choice: int = 0) -> None:
         self.job = job
         self.choice = choice
         self.tokens = list(job.prompt.tokens)
-        self.state = SequenceState(pool, job, self.tokens)
+        self.cache = SequenceCache(runner, pools, job, self.tokens)
         self.sampler = Sampler(job.sampling, self.tokens, choice)
         self.guide = job.guidance and Guide(job.guidance, job.end_tokens)
         self.lookup = Lookup(self.tokens, job.prediction)
@@ -63,7 +64,7 @@ class Sequence:
 
     @property
     def gap(self) -> int:
-        return len(self.tokens) - self.state.computed
+        return len(self.tokens) - self.cache.computed
 
     @property
     def order(self) -> tuple[float, ...]:

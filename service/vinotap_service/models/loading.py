@@ -8,7 +8,7 @@ from pathlib import Path
 
 import openvino as ov
 
-from vinotap_service.engine.runner import Chunk
+from vinotap_service.engine.runner import Chunk, tables_for
 from vinotap_service.errors import StartupError, gist
 from vinotap_service.models.families import PAGED_FAMILIES, family_of
 from vinotap_service.models.options import ModelOptions
@@ -97,7 +97,7 @@ def _open_paged(folder: ModelFolder, options: ModelOptions, context: int, weight
         try:
             runner = PagedRunner(family_of(folder)(folder, compiler), compiler, count_blocks)
             for tokens in (_TRIAL_PROMPT[: runner.block_size], _TRIAL_PROMPT[:1]):  # each graph's first run is slow
-                runner.run([Chunk(tokens, 0, [0], 1)])
+                runner.run([Chunk(tokens, 0, tables_for(runner, [0]), 1)])
         except RuntimeError as error:
             raise StartupError(
                 f"Cannot run {folder.name} on {device}: {gist(error)}; check --device, --precision and --ov-config."

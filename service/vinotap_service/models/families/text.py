@@ -1,5 +1,6 @@
 """Llama, Qwen3 and GPT-2, which run as exported, and the bases from which other families override what differs."""
 
+from itertools import chain
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -8,6 +9,7 @@ from PIL import Image
 
 from vinotap_service.engine.job import Tile
 from vinotap_service.engine.logprobs import Floats
+from vinotap_service.engine.runner import Chunk
 from vinotap_service.errors import StartupError
 from vinotap_service.media.tiling import Tiler
 from vinotap_service.models.capabilities import ImageTokens
@@ -42,6 +44,11 @@ class TextFamily:
     def embed(self, tokens: NDArray[np.int64], pictures: list[tuple[int, Floats]]) -> dict[str, NDArray[Any]]:
         """The language graph's inputs, a row for each token. Each picture's rows replace those from its offset."""
         return {"input_ids": tokens}
+
+    def position_ids(self, chunks: list[Chunk]) -> NDArray[np.int64]:
+        """The last axis has an entry for each token of the step."""
+        positions = (range(chunk.start, chunk.start + len(chunk.tokens)) for chunk in chunks)
+        return np.fromiter(chain.from_iterable(positions), np.int64)
 
     def sample_tile(self) -> Tile | None:
         """A tile to test and time the vision encoder with."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vinotap_service.engine.logprobs import Floats
-from vinotap_service.engine.runner import Chunk
+from vinotap_service.engine.runner import Chunk, tables_for
 from vinotap_service.errors import StartupError, gist
 from vinotap_service.models.runtime.runner import PagedRunner
 
@@ -58,13 +58,14 @@ def _open_if_it_agrees(
 def _try(runner: PagedRunner, prompt: list[int], forced: list[int] | None = None) -> _Trial:
     """Decodes a few tokens, greedily unless they are `forced`, moving to a copy of the block as a fork does."""
     prompt = prompt[: runner.block_size - _TRIAL_TOKENS]
-    rows = [runner.run([Chunk(prompt, 0, [0], 1)])[0].copy()]
+    rows = [runner.run([Chunk(prompt, 0, tables_for(runner, [0]), 1)])[0].copy()]
     block = min(1, runner.block_count - 1)
-    runner.copy_block(0, block)
+    for group in range(len(runner.cache_groups)):
+        runner.copy_block(group, 0, block)
     tokens: list[int] = []
     for step in range(_TRIAL_TOKENS):
         tokens.append(forced[step] if forced else int(rows[-1].argmax()))
-        rows.append(runner.run([Chunk(tokens[-1:], len(prompt) + step, [block], 1)])[0].copy())
+        rows.append(runner.run([Chunk(tokens[-1:], len(prompt) + step, tables_for(runner, [block]), 1)])[0].copy())
     return _Trial(tokens, np.stack(rows), encode_sample(runner))
 
 

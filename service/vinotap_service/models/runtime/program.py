@@ -47,7 +47,7 @@ class Program:
         self._graph = None
 
     def run(self, inputs: Inputs) -> Floats:
-        alone = len(inputs["position_ids"]) == len(inputs[LOGIT_ROWS]) == 1
+        alone = inputs["position_ids"].shape[-1] == len(inputs[LOGIT_ROWS]) == 1
         request = self._lone if alone and self._lone else self._request
         for name, value in inputs.items():
             request.set_tensor(name, ov.Tensor(value))

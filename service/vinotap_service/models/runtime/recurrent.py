@@ -11,9 +11,9 @@ from openvino import opset13 as ops
 from vinotap_service.engine.runner import Chunk
 from vinotap_service.engine.speculation import MAX_DRAFT_ROWS
 
-# One of zeros, from which sequences start, and one for each token of a chunk with guesses.
+# A slot of zeros, from which sequences start, and one for each token of the chunks that have a draft.
 EXTRA_SLOTS = 1 + 2 * MAX_DRAFT_ROWS
-SUBSEQUENCES = "la.subsequence_begins"  # apart from the attention's, which splits drafts
+SUBSEQUENCES = "la.subsequence_begins"  # separate from the attention's input, which splits a draft into tokens
 
 
 def separate_subsequences(graph: ov.Model) -> None:
@@ -28,13 +28,14 @@ def separate_subsequences(graph: ov.Model) -> None:
 
 
 class RecurrentSlots:
-    """Slot i holds the state after the last computed token of cache block i.
+    """Slot i is block i of the recurrent cache group.
 
-    So the state is shared, copied, evicted and recomputed with its block, and the engine need not know of it. A state
-    cannot be rolled back, so a chunk with guesses writes each token's to a spare slot, until it is known which stand.
+    A state cannot be rolled back, so a chunk with a draft writes each token's state to a spare slot. Those of the
+    accepted tokens are then copied to their blocks.
     """
 
-    def __init__(self, block_size: int, block_count: int) -> None:
+    def __init__(self, group: int, block_size: int, block_count: int) -> None:
+        self.group = group
         self._block_size = block_size
         self._blank = block_count
         self._first_spare: dict[int, int] = {}  # by the id of a chunk of the last step
@@ -44,14 +45,13 @@ class RecurrentSlots:
         self._first_spare.clear()
         for chunk in chunks:
             # The slot to read, then one to write at each multiple of the interval and at the end.
-            read = chunk.blocks[(chunk.start - 1) // size] if chunk.start else self._blank
+            blocks = chunk.tables[self.group]
+            read = blocks[(chunk.start - 1) // size] if chunk.start else self._blank
             if chunk.drafted:
                 self._first_spare[id(chunk)] = spare
                 slots.append([read, *range(spare, spare := spare + len(chunk.tokens))])
             else:
-                slots.append(
-                    [read, *chunk.blocks[chunk.start // size : (chunk.start + len(chunk.tokens) - 1) // size + 1]]
-                )
+                slots.append([read, *blocks[chunk.start // size : (chunk.start + len(chunk.tokens) - 1) // size + 1]])
         return {
             "la.block_indices": np.fromiter(chain.from_iterable(slots), np.int32),
             "la.block_indices_begins": np.array([0, *accumulate(map(len, slots))], np.int32),
@@ -61,8 +61,8 @@ class RecurrentSlots:
         }
 
     def copies_to_keep(self, chunk: Chunk, count: int) -> Iterator[tuple[int, int]]:
-        """From which spare slot each block gets its state, once the chunk's first `count` tokens stand."""
+        """The (spare slot, block) copies that keep the chunk's first `count` tokens."""
         for offset in range(count):
             block, place = divmod(chunk.start + offset, self._block_size)
             if offset == count - 1 or place == self._block_size - 1:
-                yield self._first_spare[id(chunk)] + offset, chunk.blocks[block]
+                yield self._first_spare[id(chunk)] + offset, chunk.tables[self.group][block]

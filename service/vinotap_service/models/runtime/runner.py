@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from vinotap_service.engine.cache.recurrent import RecurrentSpec
 from vinotap_service.engine.job import Tile
 from vinotap_service.engine.logprobs import Floats
-from vinotap_service.engine.runner import Chunk
+from vinotap_service.engine.runner import Chunk, tables_for
 from vinotap_service.engine.scheduler import SchedulerConfig
 from vinotap_service.models.capabilities import Capability
 from vinotap_service.models.families.text import TextFamily
@@ -42,11 +43,15 @@ class PagedRunner:
         self.block_size = self._cache.block_size
         self.block_count = count_blocks(self._cache.block_bytes, self.block_size)
         self._cache.allocate(self.block_count)
-        self._slots = RecurrentSlots(self.block_size, self.block_count) if self._cache.recurrent else None
+        self.cache_groups = self._cache.groups
+        self._slots = None
+        for group, spec in enumerate(self.cache_groups):
+            if isinstance(spec, RecurrentSpec):
+                self._slots = RecurrentSlots(group, self.block_size, spec.block_count)
         self.repeatable = self._slots is None  # a recurrent state is updated in place
         steady = self.device == "CPU" and not self._cache.quantized  # writes to an 8-bit block must not run at once
         self._least_sequences: int = compiled.get_property("INFERENCE_NUM_THREADS") if steady else 0
-        self._one_token = self._inputs([Chunk([0], 0, [0], 1)]) if tuned else None
+        self._one_token = self._inputs([Chunk([0], 0, tables_for(self, [0]), 1)]) if tuned else None
         program.attach(self._cache, self._one_token)
 
     @property
@@ -66,8 +71,6 @@ class PagedRunner:
 
     def _inputs(self, chunks: list[Chunk]) -> Inputs:
         begins = [0, *accumulate(len(chunk.tokens) for chunk in chunks)]
-        ends = [chunk.start + len(chunk.tokens) for chunk in chunks]
-        positions = (range(chunk.start, end) for chunk, end in zip(chunks, ends, strict=True))
         rows = (range(end - chunk.logit_rows, end) for chunk, end in zip(chunks, begins[1:], strict=True))
         tokens = np.fromiter(chain.from_iterable(chunk.tokens for chunk in chunks), np.int64)
         pictures = [
@@ -78,9 +81,9 @@ class PagedRunner:
         return {
             **self._family.embed(tokens, pictures),
             **(self._slots.inputs(chunks) if self._slots else {}),
-            "position_ids": np.fromiter(chain.from_iterable(positions), np.int64),
+            "position_ids": self._family.position_ids(chunks),
             **self._attention_inputs(chunks),
-            "max_context_len": np.array(max(ends), np.int32),
+            "max_context_len": np.array(max(chunk.start + len(chunk.tokens) for chunk in chunks), np.int32),
             LOGIT_ROWS: np.fromiter(chain.from_iterable(rows), np.int64),
         }
 
@@ -93,9 +96,9 @@ class PagedRunner:
         spans: list[tuple[int, int, list[int]]] = []
         for chunk in chunks:
             if chunk.drafted and self._least_sequences:
-                spans += [(chunk.start + offset, 1, chunk.blocks) for offset in range(len(chunk.tokens))]
+                spans += [(chunk.start + offset, 1, chunk.tables[0]) for offset in range(len(chunk.tokens))]
             else:
-                spans.append((chunk.start, len(chunk.tokens), chunk.blocks))
+                spans.append((chunk.start, len(chunk.tokens), chunk.tables[0]))
         spans += [(0, 0, [])] * (self._least_sequences - len(spans))
         tables = [blocks[: -(-(start + length) // self.block_size)] for start, length, blocks in spans]
         return {
@@ -107,8 +110,9 @@ class PagedRunner:
 
     def keep(self, chunk: Chunk, count: int) -> None:
         # The keys and values of wrong guesses are simply written over.
-        for source, target in self._slots.copies_to_keep(chunk, count) if self._slots else ():
-            self._cache.copy_block(source, target, recurrent_only=True)
+        if self._slots:
+            for source, target in self._slots.copies_to_keep(chunk, count):
+                self.copy_block(self._slots.group, source, target)
 
     def sample_tile(self) -> Tile | None:
         return self._family.sample_tile()
@@ -116,5 +120,5 @@ class PagedRunner:
     def encode(self, tile: Tile) -> Floats:
         return self._family.encode(tile)
 
-    def copy_block(self, source: int, target: int) -> None:
-        self._cache.copy_block(source, target)
+    def copy_block(self, group: int, source: int, target: int) -> None:
+        self._cache.copy_block(group, source, target)

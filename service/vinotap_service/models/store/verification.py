@@ -9,7 +9,7 @@ import openvino as ov
 from numpy.typing import NDArray
 
 from vinotap_service.engine.logprobs import Floats
-from vinotap_service.engine.runner import Chunk
+from vinotap_service.engine.runner import Chunk, tables_for
 from vinotap_service.errors import gist
 from vinotap_service.models.families.text import TextFamily
 from vinotap_service.models.options import ModelOptions
@@ -71,8 +71,9 @@ def _compare(folder: ModelFolder, kind: type[TextFamily], options: ModelOptions)
     runner = PagedRunner(family, compiler, lambda block_bytes, block_size: 4, tuned=False)
     # Two sequences, in two steps, across a block's end: one sequence alone would hide wrong positions.
     ours, theirs = tokens.tolist(), other.tolist()
-    runner.run([Chunk(theirs[:7], 0, [3, 1], 0), Chunk(ours[:_CUT], 0, [2, 0], 0, pictures)])
-    logits = runner.run([Chunk(theirs[7:], 7, [3, 1], 0), Chunk(ours[_CUT:], _CUT, [2, 0], _LENGTH - _CUT)])
+    our_blocks, their_blocks = tables_for(runner, [2, 0]), tables_for(runner, [3, 1])
+    runner.run([Chunk(theirs[:7], 0, their_blocks, 0), Chunk(ours[:_CUT], 0, our_blocks, 0, pictures)])
+    logits = runner.run([Chunk(theirs[7:], 7, their_blocks, 0), Chunk(ours[_CUT:], _CUT, our_blocks, _LENGTH - _CUT)])
     encode_sample(runner)  # or a fault in the encoder would wait for the first caller
     error_share = float(np.abs(logits[-1] - expected).max() / expected.std())
     log.debug("The paged graph differs from the stateful one by %.2g of the logits' spread", error_share)

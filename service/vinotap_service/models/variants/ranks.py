@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from vinotap_service import resources
 from vinotap_service.engine.job import Prompt
 from vinotap_service.engine.logprobs import Floats, score
-from vinotap_service.engine.runner import Chunk
+from vinotap_service.engine.runner import Chunk, tables_for
 from vinotap_service.errors import StartupError
 from vinotap_service.models.families import family_of
 from vinotap_service.models.families.text import TextFamily
@@ -130,7 +130,7 @@ def _pictures(prompt: Prompt, runner: PagedRunner) -> list[tuple[int, Floats]]:
 
 def _measure(runner: PagedRunner, rank: int, prompts: list[Prompt]) -> list[Figures]:
     """Of the full rank and of `rank`, taking turns."""
-    both, blocks = (FULL_RANK, rank), list(range(runner.block_count))
+    both, blocks = (FULL_RANK, rank), tables_for(runner, list(range(runner.block_count)))
     logprobs, best, seconds = ({one: list[float]() for one in both} for _ in range(3))
     for prompt in prompts:
         tokens = prompt.tokens

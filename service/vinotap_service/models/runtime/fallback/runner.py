@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from vinotap_service.engine.cache.full_attention import FullAttentionSpec
+from vinotap_service.engine.cache.group import CacheSpec
 from vinotap_service.engine.job import Tile
 from vinotap_service.engine.logprobs import Floats
 from vinotap_service.engine.runner import Chunk
@@ -30,6 +32,7 @@ class FallbackRunner:
 
     def __init__(self, folder: ModelFolder, options: ModelOptions, context: int) -> None:
         self.block_size = context + 1  # a block that never fills is never offered to the prefix cache
+        self.cache_groups: list[CacheSpec] = [FullAttentionSpec(self.block_count)]
         self.variants = [""]
         self.device = "CPU" if options.device == "auto" else options.device
         config = device_config(self.device, options)
@@ -69,7 +72,7 @@ class FallbackRunner:
     def encode(self, tile: Tile) -> Floats:
         return tile.pixels[None]
 
-    def copy_block(self, source: int, target: int) -> None:
+    def copy_block(self, group: int, source: int, target: int) -> None:
         raise TypeError("With one place in the batch, nothing is forked.")
 
     def expand(self, pixels: NDArray[Any]) -> str:

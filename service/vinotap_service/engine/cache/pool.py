@@ -1,15 +1,14 @@
-"""The pool of cache blocks, which doubles as the prefix cache."""
+"""The blocks of one cache group. The pool doubles as the prefix cache."""
 
 from collections import OrderedDict
 
 
 class BlockPool:
-    """Counts each block's holders. A block that nobody holds keeps its content, and its key, until it is reused."""
+    """Counts references to each block. A free block keeps its content and its key until it is reused."""
 
-    def __init__(self, count: int, block_size: int) -> None:
+    def __init__(self, count: int) -> None:
         self.total = count
-        self.block_size = block_size
-        self._holders = [0] * count
+        self._references = [0] * count
         self._free = OrderedDict.fromkeys(range(count))  # the next to be reused comes first
         self._block_by_key: dict[bytes, int] = {}
         self._key_by_block: dict[int, bytes] = {}
@@ -27,23 +26,23 @@ class BlockPool:
         block, _ = self._free.popitem(last=False)
         if (key := self._key_by_block.pop(block, None)) is not None:
             del self._block_by_key[key]
-        self._holders[block] = 1
+        self._references[block] = 1
         return block
 
     def share(self, block: int) -> None:
-        """Adds a holder to a full block, which nobody may write to again."""
+        """Adds a reference to a full block, which nobody may write to again."""
         self._free.pop(block, None)
-        self._holders[block] += 1
+        self._references[block] += 1
 
     def release(self, block: int) -> None:
-        self._holders[block] -= 1
-        if self._holders[block] == 0:
+        self._references[block] -= 1
+        if self._references[block] == 0:
             self._free[block] = None
-            # Blocks that nothing can hit are reused first.
+            # Blocks without a key can never be a prefix hit, so they are reused first.
             self._free.move_to_end(block, last=block in self._key_by_block)
 
     def publish(self, block: int, key: bytes) -> None:
-        """Offers a full, committed block for reuse. If two were computed at once, the first stays."""
+        """Offers a full, committed block to the prefix cache. If two have the same key, the first stays."""
         if key not in self._block_by_key:
             self._block_by_key[key] = block
             self._key_by_block[block] = key
