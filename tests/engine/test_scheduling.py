@@ -10,7 +10,7 @@ import pytest
 from tests.support.fake_runner import VOCABULARY, FakeRunner, HybridRunner, embeddings_of, logits_after
 from tests.support.models import new_engine, only, run_jobs
 from vinotap_service.engine.cache.group import NO_BLOCK
-from vinotap_service.engine.decoding.lookahead import Crossroads, LookaheadParams
+from vinotap_service.engine.decoding.lookahead import CandidateSet, LookaheadParams
 from vinotap_service.engine.job import Failed, Finished, Job, Prompt, PromptDone, Started, Tile, Token
 from vinotap_service.engine.logprobs import score
 from vinotap_service.engine.sampling import Sampler, Sampling
@@ -38,11 +38,11 @@ def alone(job, choice):
     while len(tokens) < job.max_tokens and not (tokens and tokens[-1] in job.end_tokens):
         logits = logits_after(cells + tokens)
         if job.decoding:
-            crossroads = Crossroads(
+            options = CandidateSet(
                 logits, sampler.adjust(logits), job.sampling, job.decoding, len(tokens), job.end_tokens
             )
-            futures = {token: logits_after([*cells, *tokens, token]) for token in crossroads.branches}
-            tokens.append(crossroads.choose(futures, sampler)[0])
+            futures = {token: logits_after([*cells, *tokens, token]) for token in options.branches}
+            tokens.append(options.choose(futures, sampler).token)
         else:
             tokens.append(sampler.pick(logits))
         sampler.count(tokens[-1])
@@ -304,7 +304,7 @@ class FlatCosts:
 
 
 @pytest.mark.parametrize("seed", range(180))
-def test_lookahead_variants_promises_and_pauses_leak_nothing_and_corrupt_nothing(seed):
+def test_lookahead_variants_deadlines_and_pauses_leak_nothing_and_corrupt_nothing(seed):
     rng, roomy = random.Random(seed), seed % 2
     counts = [400 if roomy else rng.randint(3, 10) for _ in range(2)]
     runner = HybridRunner(*counts) if seed >= 120 else FakeRunner(counts[0])
@@ -312,8 +312,8 @@ def test_lookahead_variants_promises_and_pauses_leak_nothing_and_corrupt_nothing
     for _ in range(80):
         if rng.random() < 0.2:
             entropy = rng.choice([None, LookaheadParams(candidates=3, top_n=4, confidence_threshold=0.25)])
-            promise = rng.choice([{}, {"token_seconds": 3}, {"due": time.monotonic() + 9, "expected_tokens": 5}])
-            new = replace(random_job(rng, 12), decoding=entropy, variant=rng.choice(["", "small"]), **promise)
+            deadline = rng.choice([{}, {"token_seconds": 3}, {"due": time.monotonic() + 9, "expected_tokens": 5}])
+            new = replace(random_job(rng, 12), decoding=entropy, variant=rng.choice(["", "small"]), **deadline)
             jobs[new] = []
             engine.submit(new)
         elif jobs and rng.random() < 0.2:
@@ -358,12 +358,12 @@ def test_the_earliest_deadline_goes_first_and_one_with_none_is_not_last_for_ever
     assert order == [jobs[2], jobs[1], jobs[0], jobs[3]]
 
 
-@pytest.mark.parametrize(("promise", "shared"), [({}, 64), ({"token_seconds": 10}, 8), ({"priority": 1}, 0)])
-def test_a_promise_limits_what_shares_its_steps_but_starves_nobody(promise, shared, monkeypatch):
+@pytest.mark.parametrize(("deadline", "shared"), [({}, 64), ({"token_seconds": 10}, 8), ({"priority": 1}, 0)])
+def test_a_deadline_limits_what_shares_its_steps_but_starves_nobody(deadline, shared, monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: clock)
     clock, runner = 0, FakeRunner(block_count=50)
     engine = new_engine(runner, FlatCosts(), speculation=False)
-    engine.submit(job([1], max_tokens=50, **promise))
+    engine.submit(job([1], max_tokens=50, **deadline))
     engine.step()
     engine.submit(job([2] * 64))
     engine.step()

@@ -4,9 +4,9 @@ import pytest
 
 from tests.support.fake_runner import FakeRunner
 from tests.support.models import new_engine, only, run_jobs
+from vinotap_service.engine.decoding.prompt_lookup import Drafter, Guess, Lookup
 from vinotap_service.engine.job import Job, Prompt, Token
 from vinotap_service.engine.sampling import Sampling
-from vinotap_service.engine.speculation import Drafter, Guess, Lookup
 
 
 def test_the_guess_follows_the_longest_match():

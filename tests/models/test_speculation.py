@@ -13,9 +13,9 @@ from tests.support.models import PROSE, new_engine, only, run_jobs
 from tests.support.pictures import number_png
 from vinotap_service.chat.grammar import OutputFormat
 from vinotap_service.chat.messages import Message, Picture
+from vinotap_service.engine.decoding.prompt_lookup import Drafter, Guess, Lookup
 from vinotap_service.engine.job import Job, Prompt, Started, Token
 from vinotap_service.engine.sampling import Sampling
-from vinotap_service.engine.speculation import Drafter, Guess, Lookup
 from vinotap_service.serving.options import SamplingOptions
 from vinotap_service.serving.request import Request
 

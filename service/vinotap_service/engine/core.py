@@ -2,25 +2,26 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from vinotap_service.engine.cache.coordinator import SequenceCache
 from vinotap_service.engine.cache.pool import BlockPool
-from vinotap_service.engine.decoding.lookahead import Crossroads
+from vinotap_service.engine.decoding import STRATEGIES
+from vinotap_service.engine.decoding.plain import Pick
 from vinotap_service.engine.job import Failed, Finished, Job, Progress, PromptDone, Started, Token, Update
-from vinotap_service.engine.logprobs import Floats, Lookahead, score
+from vinotap_service.engine.logprobs import Floats, score
 from vinotap_service.engine.pacing import Costs
 from vinotap_service.engine.runner import Chunk, Runner
-from vinotap_service.engine.scheduler import Scheduler, SchedulerConfig, Slice, only_decodes
+from vinotap_service.engine.scheduler import Scheduled, Scheduler, SchedulerConfig
 from vinotap_service.engine.sequence import Sequence
-from vinotap_service.engine.speculation import Drafter
 from vinotap_service.engine.tiles import TileCache
 
 log = logging.getLogger(__name__)
 
 Updates = list[tuple[Job, Update]]
+Batch = list[tuple[Scheduled, list[Chunk]]]
+Samples = Iterator[tuple[Sequence, Iterable[Pick]]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +33,7 @@ class Load:
 
 
 class Engine:
-    """Not thread-safe, but for `cached`: EngineThread owns it. Without `costs`, no step is limited by its time."""
+    """Only `cached` is thread-safe. Without `costs`, steps are limited by tokens but not by time."""
 
     def __init__(
         self, runner: Runner, config: SchedulerConfig, tile_cache_bytes: int, costs: Costs | None = None
@@ -42,7 +43,7 @@ class Engine:
         self._pools = [BlockPool(spec.block_count) for spec in runner.cache_groups]
         self._tiles = TileCache(runner.encode, tile_cache_bytes, costs)
         self._scheduler = Scheduler(config, self._tiles.holds, costs)
-        self._drafter = Drafter()
+        self._strategies = [strategy(runner, config) for strategy in STRATEGIES]
         self._updates: Updates = []
         self._failed: set[Job] = set()  # during this step
         self._ran_at = 0.0
@@ -65,7 +66,7 @@ class Engine:
         return computed, sum(tile.length for tile in tiles if not self._tiles.holds(job.cache_scope, tile))
 
     def submit(self, job: Job) -> None:
-        self._scheduler.add(Sequence(job, self._runner, self._pools))
+        self._scheduler.add(self._new_sequence(job))
 
     def cancel(self, job: Job, choice: int | None = None) -> None:
         """Drops a job, or one of its choices. Nothing more is reported of it."""
@@ -79,26 +80,50 @@ class Engine:
 
     def step(self) -> Updates:
         self._updates, self._failed = [], set()
-        slices = self._scheduler.add_drafts(self._scheduler.plan(), self._drafter)
-        decodes, batch = only_decodes(slices), []
-        for piece in slices:
-            with self._isolated(piece.sequence.job):
-                batch.append((piece, self._branches(piece) if piece.branches else [self._chunk(piece)]))
+        batch, only_decodes = self._plan()
         began = time.monotonic()
-        self._run(batch)
+        for scheduled, chunks, logits in self._run(batch):
+            try:
+                self._commit(scheduled, chunks, self._sample(scheduled, logits))
+            except Exception as error:
+                self._fail(scheduled.sequence.job, error)
         seconds, chunks = time.monotonic() - began, [chunk for _, own in batch for chunk in own]
-        if decodes:
-            self._drafter.observe(len(slices), sum(len(piece.draft) for piece in slices), seconds)
+        for strategy in self._strategies if only_decodes else ():
+            strategy.observe([scheduled for scheduled, _ in batch], seconds)
         if self._costs and chunks:
-            self._costs.observe_step(chunks[0].variant, [(chunk.start, len(chunk.tokens)) for chunk in chunks], seconds)
+            self._costs.observe_step(chunks[0].variant, [(one.start, len(one.tokens)) for one in chunks], seconds)
         return self._updates
+
+    def _new_sequence(self, job: Job, choice: int = 0) -> Sequence:
+        sequence = Sequence(job, self._runner, self._pools, choice)
+        sequence.strategy = next(strategy for strategy in self._strategies if strategy.claim(sequence))
+        return sequence
 
     def _sequences_of(self, job: Job) -> list[Sequence]:
         scheduler = self._scheduler
         return [one for one in scheduler.running + scheduler.waiting + scheduler.paused if one.job is job]
 
-    def _chunk(self, piece: Slice) -> Chunk:
-        sequence, job, start, end = piece.sequence, piece.sequence.job, piece.start, piece.end
+    def _plan(self) -> tuple[Batch, bool]:
+        """Also tells whether the step only decodes."""
+        planned, batch = self._scheduler.plan(), []
+        only_decodes = all(one.sequence.generated and one.sequence.uncomputed == 1 for one in planned)
+        spare = self._scheduler.spare_tokens(planned) if only_decodes else 0
+        for strategy in self._strategies:
+            for scheduled, draft in strategy.propose(planned, spare) if spare > 0 else ():
+                scheduled.add_draft(draft)
+                spare -= len(scheduled.draft)
+        for scheduled in planned:
+            try:
+                batch.append((scheduled, self._chunks(scheduled)))
+            except Exception as error:
+                self._fail(scheduled.sequence.job, error)
+        return batch, only_decodes
+
+    def _chunks(self, scheduled: Scheduled) -> list[Chunk]:
+        sequence, job, start, end = scheduled.sequence, scheduled.sequence.job, scheduled.start, scheduled.end
+        if scheduled.branches:
+            pairs = zip(scheduled.branches, sequence.cache.branch(len(scheduled.branches)), strict=False)
+            return [Chunk([token], start, tables, 1, [], 0, job.variant, job.prompt.tiles) for token, tables in pairs]
         if not sequence.started:
             sequence.started = True
             self._updates.append((job, Started(cached_tokens=start, at=time.monotonic())))
@@ -107,130 +132,76 @@ class Engine:
         for at, tile in job.prompt.tiles_in(start, end):
             rows = self._tiles.embeddings(job.cache_scope, tile)
             embeddings.append((max(at - start, 0), rows[max(start - at, 0) : end - at]))
-        tokens, drafted = [*sequence.tokens[start:end], *piece.draft], len(piece.draft)
-        return Chunk(
-            tokens,
-            start,
-            [table.blocks for table in sequence.cache.tables],
-            piece.logit_rows + drafted,
-            embeddings,
-            drafted,
-            job.variant,
-            job.prompt.tiles,
-        )
+        tokens, drafted = [*sequence.tokens[start:end], *scheduled.draft], len(scheduled.draft)
+        tables, logit_rows = [table.blocks for table in sequence.cache.tables], scheduled.logit_rows + drafted
+        return [Chunk(tokens, start, tables, logit_rows, embeddings, drafted, job.variant, job.prompt.tiles)]
 
-    def _branches(self, piece: Slice) -> list[Chunk]:
-        tables = piece.sequence.cache.branch(len(piece.branches))
-        pairs = zip(piece.branches, tables, strict=False)
-        return [Chunk([token], piece.start, table, 1, variant=piece.sequence.job.variant) for token, table in pairs]
-
-    def _run(self, batch: list[tuple[Slice, list[Chunk]]]) -> None:
-        batch = [(piece, chunks) for piece, chunks in batch if piece.sequence.job not in self._failed]
-        if not batch:
+    def _run(self, batch: Batch) -> Iterator[tuple[Scheduled, list[Chunk], Floats]]:
+        """Yields each sequence's logits, which are valid only until the next are asked for."""
+        if not (batch := [item for item in batch if item[0].sequence.job not in self._failed]):
             return
         try:
             logits = self._runner.run([chunk for _, chunks in batch for chunk in chunks])
         except Exception as error:
-            if len(batch) == 1 or not self._runner.repeatable:
-                for piece, _ in batch:
-                    self._fail(piece.sequence.job, error)
-            else:
-                # Nothing was committed, so each can run again alone, and only the one at fault fails.
-                for item in batch:
-                    self._run([item])
+            for item in batch:
+                if len(batch) > 1 and self._runner.repeatable:
+                    # Nothing was committed, so each can run again alone, and only the one at fault fails.
+                    yield from self._run([item])
+                else:
+                    self._fail(item[0].sequence.job, error)
             return
         row, self._ran_at = 0, time.monotonic()
-        for piece, chunks in batch:
+        for scheduled, chunks in batch:
             rows = logits[row : (row := row + sum(chunk.logit_rows for chunk in chunks))]
-            piece.sequence.served_at = self._ran_at
-            if piece.sequence.job not in self._failed:
-                with self._isolated(piece.sequence.job):
-                    if piece.branches and piece.sequence.crossroads:
-                        self._settle(piece, piece.sequence.crossroads, rows)
-                    elif piece.draft:
-                        self._verify(piece, chunks[0], rows)
-                    else:
-                        self._advance(piece, rows)
+            scheduled.sequence.served_at = self._ran_at
+            if scheduled.sequence.job not in self._failed:
+                yield scheduled, chunks, rows
 
-    def _settle(self, piece: Slice, crossroads: Crossroads, logits: Floats) -> None:
-        """Keeps the winning branch, and goes on from the logits that it already has."""
-        sequence, futures = piece.sequence, dict(zip(piece.branches, logits, strict=False))
-        token, lookahead = crossroads.choose(futures, sequence.sampler)
-        sequence.cache.adopt(piece.branches.index(token) if token in futures else 0)
-        self._emit(sequence, token, crossroads.logits, lookahead)
-        if not sequence.finish:
-            sequence.cache.commit(1)
-            if not sequence.gap:
-                self._extend(sequence, futures[token])
+    def _sample(self, scheduled: Scheduled, logits: Floats) -> Samples:
+        """A generator that `_commit` drives, so the scheduled tokens are committed by the time it runs."""
+        first, job = scheduled.sequence, scheduled.sequence.job
+        if not first.prefilled:
+            # Every row but that of the prompt's last token predicts a token of the prompt.
+            following = first.tokens[scheduled.end - scheduled.logit_rows + 1 : scheduled.end + 1]
+            for row, token in zip(logits, following, strict=False):
+                first.prompt_scores.append(score(row, token, job.top_logprobs or 0))
+        if not first.uncomputed:
+            for sequence in [first] if first.prefilled else self._fork(first):
+                yield sequence, sequence.strategy.sample(sequence, scheduled, logits) if job.max_tokens else ()
 
-    def _verify(self, piece: Slice, chunk: Chunk, logits: Floats) -> None:
-        """Samples as usual, and goes on to the next row for as long as the draft turns out right."""
-        sequence, kept = piece.sequence, 0
+    def _commit(self, scheduled: Scheduled, chunks: list[Chunk], samples: Samples) -> None:
+        """The only place where computed tokens enter the cache, and new tokens are appended and reported."""
+        job, kept, reported = scheduled.sequence.job, scheduled.end - scheduled.start, len(self._updates)
+        scheduled.sequence.cache.commit(kept)
         try:
-            for row, guess in zip(logits, [*piece.draft, None], strict=True):
-                sequence.cache.commit(1)
-                kept += 1
-                if self._extend(sequence, row) != [guess] or sequence.finish:
-                    break
-        finally:  # a block that was committed may be shared, whatever becomes of this sequence
-            self._runner.keep(chunk, kept)
-
-    def _advance(self, piece: Slice, logits: Floats) -> None:
-        sequence, job = piece.sequence, piece.sequence.job
-        sequence.cache.commit(piece.end - piece.start)
-        # Every row but that of the sequence's last token predicts a token of the prompt.
-        following = sequence.tokens[piece.end - piece.logit_rows + 1 : piece.end + 1]
-        for row, token in zip(logits, following, strict=False):
-            sequence.prompt_scores.append(score(row, token, job.top_logprobs or 0))
-        if sequence.gap:
+            for sequence, picks in samples:
+                for chosen, logits, computed_in, trace in picks:
+                    for token in sequence.append(chosen):
+                        scored = None if job.top_logprobs is None else score(logits, token, job.top_logprobs, trace)
+                        self._updates.append((job, Token(sequence.choice, token, scored, self._ran_at)))
+                    if computed_in is None or sequence.finish:
+                        break
+                    sequence.cache.adopt(computed_in)
+                    sequence.cache.commit(1)
+                    kept += 1
+                if reason := sequence.finish:
+                    self._scheduler.remove(sequence)
+                    self._updates.append((job, Finished(sequence.choice, reason)))
+        finally:  # a committed block may be shared, even if this sequence fails
+            if scheduled.draft:
+                self._runner.keep(chunks[0], kept)
+        if len(self._updates) == reported:
             self._updates.append((job, Progress()))
-            return
-        for choice in [sequence] if sequence.replying else self._fork(sequence):
-            self._extend(choice, logits[-1])
 
     def _fork(self, first: Sequence) -> list[Sequence]:
         """Forks a computed prompt into the job's choices."""
         self._updates.append((first.job, PromptDone(first.prompt_scores)))
-        others = [Sequence(first.job, self._runner, self._pools, choice) for choice in range(1, first.job.choices)]
-        for sequence in (first, *others):
-            sequence.replying = True
-        for other in others:
+        choices = [first, *(self._new_sequence(first.job, choice) for choice in range(1, first.job.choices))]
+        for sequence in choices:
+            sequence.prefilled = True
+        for other in choices[1:]:
             self._scheduler.add_fork(first, other)
-        return [first, *others]
-
-    def _extend(self, sequence: Sequence, logits: Floats) -> list[int]:
-        job = sequence.job
-        if not job.max_tokens:
-            return self._emit(sequence, None, logits)
-        if not job.decoding:
-            return self._emit(sequence, sequence.sampler.pick(sequence.allowed(logits)), logits)
-        sequence.crossroads = crossroads = sequence.survey(logits, job.decoding)
-        if not crossroads.branches:
-            token, lookahead = crossroads.choose({}, sequence.sampler)
-            return self._emit(sequence, token, logits, lookahead)
-        self._updates.append((job, Progress()))
-        return []
-
-    def _emit(
-        self, sequence: Sequence, chosen: int | None, logits: Floats, lookahead: Lookahead | None = None
-    ) -> list[int]:
-        job = sequence.job
-        tokens = [] if chosen is None else sequence.append(chosen)
-        lookahead = lookahead if job.decoding and job.decoding.trace else None
-        for token in tokens:
-            scored = None if job.top_logprobs is None else score(logits, token, job.top_logprobs, lookahead)
-            self._updates.append((job, Token(sequence.choice, token, scored, self._ran_at)))
-        if reason := sequence.finish:
-            self._scheduler.remove(sequence)
-            self._updates.append((job, Finished(sequence.choice, reason)))
-        return tokens
-
-    @contextmanager
-    def _isolated(self, job: Job) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._fail(job, error)
+        return choices
 
     def _fail(self, job: Job, error: Exception) -> None:
         if job not in self._failed:

@@ -2,11 +2,10 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from numpy.typing import NDArray
 
-from vinotap_service.engine.decoding.lookahead import LookaheadParams
 from vinotap_service.engine.guide import Guidance
 from vinotap_service.engine.logprobs import Score
 from vinotap_service.engine.sampling import Sampling
@@ -40,6 +39,13 @@ class Prompt:
         return None
 
 
+class DecodingParams(Protocol):
+    """A frozen record, whose type selects a decoding strategy."""
+
+    @property
+    def rows_per_token(self) -> int: ...
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Job:
     """One prompt and its choices. The prompt plus `max_tokens` must fit the cache."""
@@ -55,14 +61,14 @@ class Job:
     prediction: list[int] = field(default_factory=list)  # what the caller expects, for speculation
     priority: int = 0  # higher goes first
     cache_scope: bytes = b""  # jobs share cached blocks and tiles only within one scope
-    decoding: LookaheadParams | None = None  # selects the decoding strategy; None is the default one
+    decoding: DecodingParams | None = None  # selects the decoding strategy; None is the default one
     variant: str = ""  # which variant of the model runs it; "" is the base model
     request_id: str = ""
     # Times are those of time.monotonic().
-    queue_by: float = math.inf  # orders the queue, and no more
-    due: float | None = None  # also keeps other work from making the reply late
-    expected_tokens: int = 0  # how long a reply with a `due` is taken to be
-    token_seconds: float | None = None  # a target for each token
+    queue_by: float = math.inf  # a deadline that only orders the queue
+    due: float | None = None  # a deadline for the reply; other work is held back to meet it
+    expected_tokens: int = 0  # the expected length of the reply, for pacing it towards `due`
+    token_seconds: float | None = None  # a latency target for each token
 
 
 @dataclass(frozen=True, slots=True)

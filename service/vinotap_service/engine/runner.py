@@ -7,6 +7,8 @@ from vinotap_service.engine.cache.group import CacheSpec
 from vinotap_service.engine.job import Tile
 from vinotap_service.engine.logprobs import Floats
 
+MAX_DRAFT_ROWS = 24  # drafted tokens in one step
+
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
@@ -18,7 +20,7 @@ class Chunk:
     logit_rows: int  # how many of the last tokens need logits
     # Picture embeddings, [rows, hidden], each replacing the tokens from an offset into `tokens`.
     embeddings: list[tuple[int, Floats]] = field(default_factory=list)
-    drafted: int = 0  # how many of the last tokens are guesses
+    drafted: int = 0  # how many of the last tokens are a draft
     variant: str = ""  # the same for all chunks of a step
     tiles: tuple[tuple[int, Tile], ...] = ()  # all of the prompt's, for models whose positions depend on them
 
@@ -32,7 +34,7 @@ class Runner(Protocol):
         """Writes the chunks to the cache and returns their logits, [rows, vocabulary], valid until the next run."""
 
     def keep(self, chunk: Chunk, count: int) -> None:
-        """Must follow the run of a chunk with guesses: only its first `count` tokens stand."""
+        """Must follow the run of a chunk with a draft: only its first `count` tokens were accepted."""
 
     def encode(self, tile: Tile) -> Floats:
         """Returns [tile.length, hidden]."""

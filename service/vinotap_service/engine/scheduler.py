@@ -5,13 +5,13 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from operator import attrgetter
 
 from vinotap_service.engine.job import Tile
-from vinotap_service.engine.pacing import Costs, Pace, Span, is_favoured
+from vinotap_service.engine.pacing import Costs, Pacer, Span, is_favoured
+from vinotap_service.engine.runner import MAX_DRAFT_ROWS
 from vinotap_service.engine.sequence import Sequence
-from vinotap_service.engine.speculation import Drafter, Guess
 
 # A job with no deadline queues as if it had this one, so that a flow of urgent ones cannot starve it.
 QUEUE_PATIENCE_SECONDS = 30
@@ -22,12 +22,12 @@ _DOUBLING_DEPTH = 1400  # the position at which attention costs as much as the r
 class SchedulerConfig:
     step_tokens: int = 256
     max_sequences: int = 64
-    turn_tokens: int = 256  # the least that a sequence may generate before it yields to those who wait
+    turn_tokens: int = 256  # the least that a sequence may generate before waiting ones can preempt it
     speculation: bool = True
 
 
-@dataclass(frozen=True, slots=True)
-class Slice:
+@dataclass(slots=True)
+class Scheduled:
     """The positions of a sequence that one step computes."""
 
     sequence: Sequence
@@ -36,6 +36,12 @@ class Slice:
     logit_rows: int
     draft: tuple[int, ...] = ()  # guesses at the tokens from `end` on
     branches: tuple[int, ...] = ()  # tokens to try at `end`, each apart from the others
+
+    def add_draft(self, tokens: list[int]) -> None:
+        """A draft takes only free blocks, so it never causes a preemption."""
+        tokens = tokens[: self.sequence.job.max_tokens - self.sequence.generated - 1]
+        if self.sequence.cache.reserve(self.end + len(tokens)):
+            self.draft = tuple(tokens)
 
 
 class Scheduler:
@@ -48,7 +54,7 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig, is_encoded: Callable[[bytes, Tile], bool], costs: Costs | None) -> None:
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
-        self.paused: list[Sequence] = []  # their readers are behind; they hold no blocks either
+        self.paused: list[Sequence] = []  # their clients read too slowly; they hold no blocks either
         self.preemptions = 0
         self._costs = costs
         self._config = config
@@ -57,7 +63,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         sequence.served_at = now = time.monotonic()
-        queue_by = math.inf if sequence.replying else sequence.job.queue_by  # one that yields goes to the very back
+        queue_by = math.inf if sequence.prefilled else sequence.job.queue_by  # one that yields goes to the very back
         sequence.place = min(queue_by, now + QUEUE_PATIENCE_SECONDS), next(self._tickets)
         _insert(self.waiting, sequence)
 
@@ -78,62 +84,52 @@ class Scheduler:
             self.remove(sequence)
             _insert(self.paused if paused else self.waiting, sequence)
 
-    def plan(self) -> list[Slice]:
+    def plan(self) -> list[Scheduled]:
         """Variants cannot share a step, so they take turns."""
         self._grow()
         self._admit()
-        pace, last_turns = Pace(self.running, self._costs, time.monotonic()), dict[str, float]()
+        pacer, last_turns = Pacer(self.running, self._costs, time.monotonic()), dict[str, float]()
         for sequence in self.running:
             last_turns[sequence.job.variant] = max(last_turns.get(sequence.job.variant, 0), sequence.served_at)
-        plans = (self._fill(variant, pace) for variant in sorted(last_turns, key=last_turns.__getitem__))
-        # Promises can bind each other in a ring, and then the step goes ahead without them.
+        plans = (self._fill(variant, pacer) for variant in sorted(last_turns, key=last_turns.__getitem__))
+        # Deadlines can hold each other back in a cycle. The step then ignores them.
         return next(filter(None, plans), None) or (
-            self._fill(self.running[0].job.variant, Pace([], None, 0)) if self.running else []
+            self._fill(self.running[0].job.variant, Pacer([], None, 0)) if self.running else []
         )
 
-    def _fill(self, variant: str, pace: Pace) -> list[Slice]:
-        """Spends one step's token budget: on generating sequences first, then on prompts."""
-        slices, spans, any_stream = [], list[Span](), any(sequence.streaming for sequence in self.running)
+    def _fill(self, variant: str, pacer: Pacer) -> list[Scheduled]:
+        """Spends one step's token budget: on decodes first, then on prefills."""
+        batch, spans, any_decode = [], list[Span](), any(sequence.is_decoding for sequence in self.running)
         tokens_left, may_encode = self._config.step_tokens, True
-        for sequence in sorted(self.running, key=lambda one: (not is_favoured(one), one.gap > 1)):
+        for sequence in sorted(self.running, key=lambda one: (not is_favoured(one), one.uncomputed > 1)):
             if tokens_left <= 0 or sequence.job.variant != variant:
                 continue
             start = sequence.cache.computed
-            if sequence.crossroads and not sequence.gap:
-                branches = tuple(sequence.crossroads.branches[:tokens_left])
-                if pace.allows(sequence, spans + [(start, 1)] * len(branches)):
-                    slices.append(Slice(sequence, start, start, 0, branches=branches))
+            if not sequence.uncomputed:
+                branches = tuple(sequence.branches[:tokens_left])
+                if pacer.allows(sequence, spans + [(start, 1)] * len(branches)):
+                    batch.append(Scheduled(sequence, start, start, 0, branches=branches))
                     spans, tokens_left = spans + [(start, 1)] * len(branches), tokens_left - len(branches)
                 continue
-            # Deep in a prompt each token costs more, and streams should wait no longer for that.
-            affordable = math.ceil(tokens_left / (1 + start / _DOUBLING_DEPTH)) if any_stream else tokens_left
-            for length in _halvings(min(sequence.gap, affordable)):
+            # Deep in a prompt each token costs more, so chunks shrink to keep decode latency steady.
+            affordable = math.ceil(tokens_left / (1 + start / _DOUBLING_DEPTH)) if any_decode else tokens_left
+            for length in _halvings(min(sequence.uncomputed, affordable)):
                 end, picture_tokens = self._cut(sequence, start + length, may_encode)
-                if end > start and pace.allows(sequence, [*spans, (start, end - start)], picture_tokens):
-                    slices.append(Slice(sequence, start, end, max(0, end - max(start, sequence.first_wanted))))
+                if end > start and pacer.allows(sequence, [*spans, (start, end - start)], picture_tokens):
+                    batch.append(Scheduled(sequence, start, end, max(0, end - max(start, sequence.first_wanted))))
                     spans.append((start, end - start))
                     tokens_left, may_encode = tokens_left - (end - start), may_encode and not picture_tokens
                     break
-        return slices
+        return batch
 
-    def add_drafts(self, slices: list[Slice], drafter: Drafter) -> list[Slice]:
-        """Spends what a step has to spare on guesses. They take free blocks only, and never delay a prompt."""
-        if not (self._config.speculation and not self.waiting and drafter.suits(len(slices)) and only_decodes(slices)):
-            return slices
-        # One sequence's guesses would take time from another's latency target.
-        crowded = len(slices) > 1 and any(piece.sequence.job.token_seconds for piece in slices)
-        guesses = [Guess() if crowded or one.sequence.job.decoding else one.sequence.lookup.guess() for one in slices]
-        lengths = drafter.lengths(guesses, self._config.step_tokens - len(slices))
-        drafted = []
-        for piece, guess, length in zip(slices, guesses, lengths, strict=True):
-            sequence = piece.sequence
-            length = min(length, sequence.job.max_tokens - sequence.generated - 1)
-            fits = length and sequence.cache.reserve(piece.end + length)
-            drafted.append(replace(piece, draft=tuple(guess.tokens[:length])) if fits else piece)
-        return drafted
+    def spare_tokens(self, batch: list[Scheduled]) -> int:
+        """The room for drafts in a step that only decodes. They never delay a prefill or another's latency target."""
+        if self.waiting or (len(batch) > 1 and any(one.sequence.job.token_seconds for one in batch)):
+            return 0
+        return min(self._config.step_tokens - len(batch), MAX_DRAFT_ROWS)
 
     def _grow(self) -> None:
-        """Finds a block for each new token, at the cost of the newest sequence of the lowest priority."""
+        """Finds a block for each new token, preempting the newest sequence of the lowest priority if needed."""
         index = 0
         while index < len(self.running):
             sequence = self.running[index]
@@ -143,7 +139,7 @@ class Scheduler:
                 self._preempt(self.running[-1])
 
     def _admit(self) -> None:
-        # Admitting no earlier than needed lets a prompt hit the blocks of those just before it.
+        # Admitting as late as possible lets a prompt hit the prefix cached by those just before it.
         while self.waiting and self._has_spare_tokens(self.waiting[0]):
             first = self.waiting[0]
             if self._resume(first):
@@ -157,7 +153,7 @@ class Scheduler:
         wanted = sum(
             self._cut(sequence, len(sequence.tokens), may_encode=True)[0] - sequence.cache.computed
             for sequence in self.running
-            if sequence.gap > 1 and sequence.order <= waiter.order
+            if sequence.uncomputed > 1 and sequence.order <= waiter.order
         )
         return wanted < self._config.step_tokens
 
@@ -165,8 +161,8 @@ class Scheduler:
         if len(self.running) >= self._config.max_sequences:
             return False
         length = len(sequence.tokens)
-        # A prompt's last token, alone, would run on another kernel than it does with a cold cache.
-        sequence.cache.resume(sequence.first_wanted if sequence.replying else min(sequence.first_wanted, length - 2))
+        # Recompute at least two tokens: a lone one runs on another kernel, so a hit would change the logits.
+        sequence.cache.resume(sequence.first_wanted if sequence.prefilled else min(sequence.first_wanted, length - 2))
         if not sequence.cache.reserve(length):
             sequence.cache.release()
             return False
@@ -183,7 +179,7 @@ class Scheduler:
             _insert(self.waiting, sequence)
 
     def _cut(self, sequence: Sequence, end: int, may_encode: bool) -> tuple[int, int]:
-        """Moves a slice's end so that it splits no indivisible span, and the step encodes at most one tile.
+        """Moves a chunk's end so that it splits no indivisible span, and the step encodes at most one tile.
 
         Also returns the length of that tile.
         """
@@ -202,10 +198,6 @@ def _halvings(length: int) -> Iterator[int]:
     while length:
         yield length
         length //= 2
-
-
-def only_decodes(slices: list[Slice]) -> bool:
-    return all(piece.sequence.generated and piece.sequence.gap == 1 for piece in slices)
 
 
 def _insert(queue: list[Sequence], sequence: Sequence) -> None:

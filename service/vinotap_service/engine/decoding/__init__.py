@@ -1,1 +1,8 @@
-"""Decoding strategies."""
+"""Decoding strategies: how a sequence's logits become tokens, and what a step computes ahead for it."""
+
+from vinotap_service.engine.decoding.lookahead import LookaheadDecoding
+from vinotap_service.engine.decoding.plain import Strategy
+from vinotap_service.engine.decoding.prompt_lookup import PromptLookupDecoding
+
+# A sequence gets the first that claims it.
+STRATEGIES = (LookaheadDecoding, PromptLookupDecoding, Strategy)

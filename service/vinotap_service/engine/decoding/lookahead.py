@@ -1,12 +1,18 @@
 """Future-entropy sampling: try the likeliest tokens, and favour those that leave many ways to go on."""
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from vinotap_service.engine.decoding.plain import Pick, Strategy
 from vinotap_service.engine.logprobs import Candidate, Floats, Lookahead, peak_of, top_indices
+from vinotap_service.engine.runner import Runner
 from vinotap_service.engine.sampling import GREEDY_BELOW, Sampler, Sampling, candidates
+from vinotap_service.engine.scheduler import Scheduled, SchedulerConfig
+from vinotap_service.engine.sequence import Sequence
 
 _LEAST_ENTROPY = 1e-6
 _TYPICAL_BRANCHES = 3  # per token, on average
@@ -14,7 +20,7 @@ _TYPICAL_BRANCHES = 3  # per token, on average
 
 @dataclass(frozen=True, slots=True)
 class LookaheadParams:
-    """A fixed alpha is a wave with no amplitude."""
+    """Alpha, the weight of entropy against probability, follows a sine wave. Amplitude 0 fixes it at `offset`."""
 
     period: float = 16
     amplitude: float = 0.6
@@ -34,7 +40,32 @@ class LookaheadParams:
         return min(max(self.offset + self.amplitude * wave, -1), 1)
 
 
-class Crossroads:
+class LookaheadDecoding(Strategy):
+    def __init__(self, runner: Runner, config: SchedulerConfig) -> None:
+        super().__init__(runner, config)
+        self._pending = WeakKeyDictionary[Sequence, CandidateSet]()
+
+    def claim(self, sequence: Sequence) -> bool:
+        return isinstance(sequence.job.decoding, LookaheadParams)
+
+    def sample(self, sequence: Sequence, scheduled: Scheduled, logits: Floats) -> Iterator[Pick]:
+        job, sampler, row = sequence.job, sequence.sampler, logits[-1]
+        assert isinstance(job.decoding, LookaheadParams)
+        if scheduled.branches:
+            futures = dict(zip(scheduled.branches, logits, strict=False))
+            yield (pick := self._pending.pop(sequence).choose(futures, sampler))
+            if sequence.uncomputed:  # a grammar added tokens
+                return
+            row = futures[pick.token]
+        adjusted = sampler.adjust(sequence.allowed(row))
+        options = CandidateSet(row, adjusted, job.sampling, job.decoding, sequence.generated, job.end_tokens)
+        if options.branches:
+            self._pending[sequence], sequence.branches = options, options.branches
+        else:
+            yield options.choose({}, sampler)
+
+
+class CandidateSet:
     """The candidates for one position. Unless there is only one, a step must compute what follows each `branch`."""
 
     def __init__(
@@ -42,22 +73,22 @@ class Crossroads:
         logits: Floats,
         adjusted: Floats,
         sampling: Sampling,
-        rule: LookaheadParams,
+        params: LookaheadParams,
         position: int,
         end_tokens: frozenset[int],
     ) -> None:
-        self.logits = logits.copy()  # to score the winner by, after the next step has overwritten them
-        self._rule = rule
-        self._alpha = rule.alpha_at(position)
+        self._logits = logits.copy()  # the next step overwrites the runner's buffer
+        self._params = params
+        self._alpha = params.alpha_at(position)
         self._end_tokens = end_tokens
         self._greedy = sampling.temperature < GREEDY_BELOW
         sampling = replace(sampling, temperature=1) if self._greedy else sampling
         _, weights = candidates(adjusted, Sampling(sampling.temperature))
         self._confidence = 1 / float(weights.sum())  # the likeliest token weighs 1
         tokens = np.array([weights.argmax()])
-        if self._confidence < rule.confidence_threshold:
+        if self._confidence < params.confidence_threshold:
             # Each filter keeps the likeliest few, so it is enough to know how many pass.
-            tokens = top_indices(weights, rule.candidates)
+            tokens = top_indices(weights, params.candidates)
             tokens = tokens[(weights[tokens] > 0) & (weights[tokens] >= sampling.min_p)]
             if sampling.top_k > 0 or sampling.top_p < 1:
                 tokens = tokens[: len(candidates(adjusted, sampling)[1])]
@@ -67,15 +98,15 @@ class Crossroads:
     def branches(self) -> list[int]:
         return [token for token in self._weights if token not in self._end_tokens] if len(self._weights) > 1 else []
 
-    def choose(self, futures: dict[int, Floats], sampler: Sampler) -> tuple[int, Lookahead]:
-        """`futures` has the logits after each branch. One that there was no room for is left out of the running."""
+    def choose(self, futures: dict[int, Floats], sampler: Sampler) -> Pick:
+        """`futures` has the logits after each branch. A branch that did not fit in the step cannot win."""
         if len(self._weights) == 1:
             [token] = self._weights
-            return token, Lookahead(self._alpha, [Candidate(token, self._confidence, None, 1)])
+            return Pick(token, self._logits, None, self._trace([(token, self._confidence, None, 1)]))
         tokens = [token for token in self._weights if token in futures or token in self._end_tokens]
         p = np.array([self._weights[token] for token in tokens])
         p /= sum(self._weights.values())
-        entropies = {token: _entropy(logits, self._rule.top_n) for token, logits in futures.items()}
+        entropies = {token: _entropy(logits, self._params.top_n) for token, logits in futures.items()}
         scores, goes_on = p.copy(), np.array([token in futures for token in tokens])
         if futures:  # an end token keeps its own probability, and the others share the rest
             h = np.array([entropies[token] for token in tokens if token in futures])
@@ -83,7 +114,10 @@ class Crossroads:
             scores[goes_on] = merit / merit.sum() * (1 - p[~goes_on].sum())
         winner = tokens[scores.argmax()] if self._greedy else sampler.draw(np.array(tokens), scores.astype(np.float32))
         rows = zip(tokens, p.tolist(), map(entropies.get, tokens), scores.tolist(), strict=True)
-        return winner, Lookahead(self._alpha, [Candidate(*row) for row in rows])
+        return Pick(winner, self._logits, list(futures).index(winner) if winner in futures else None, self._trace(rows))
+
+    def _trace(self, rows: Iterable[tuple[int, float, float | None, float]]) -> Lookahead | None:
+        return Lookahead(self._alpha, [Candidate(*row) for row in rows]) if self._params.trace else None
 
 
 def _entropy(logits: Floats, top_n: int) -> float:

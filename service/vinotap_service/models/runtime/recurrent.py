@@ -8,8 +8,7 @@ import openvino as ov
 from numpy.typing import NDArray
 from openvino import opset13 as ops
 
-from vinotap_service.engine.runner import Chunk
-from vinotap_service.engine.speculation import MAX_DRAFT_ROWS
+from vinotap_service.engine.runner import MAX_DRAFT_ROWS, Chunk
 
 # A slot of zeros, from which sequences start, and one for each token of the chunks that have a draft.
 EXTRA_SLOTS = 1 + 2 * MAX_DRAFT_ROWS

@@ -1,35 +1,70 @@
-"""Speculation by prompt lookup: guess that the text goes on as it did before, and check several tokens in one step.
+"""Speculative decoding by prompt lookup: guess that text repeats, and check the draft in one step.
 
-A guess never changes a reply. Each token is still sampled from its own logits, and the next row is used only if that
-token was the one guessed.
+A draft never changes a reply. Each token is still sampled from its own logits, and the next row is used only if that
+token was the one drafted.
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
+from weakref import WeakKeyDictionary
 
-MAX_DRAFT_ROWS = 24  # in one step
+from vinotap_service.engine.decoding.plain import Pick, Strategy
+from vinotap_service.engine.logprobs import Floats
+from vinotap_service.engine.runner import MAX_DRAFT_ROWS, Runner
+from vinotap_service.engine.scheduler import Scheduled, SchedulerConfig
+from vinotap_service.engine.sequence import Sequence
 
-# The chance that a guess holds, by the length of the match behind it, until a reply's own record says otherwise.
+# The prior acceptance rate of a drafted token, by the length of the match before it. Each reply refines it.
 _PRIOR = {2: 0.15, 3: 0.25, 4: 0.35, 6: 0.5, 8: 0.65, 16: 0.85}
 _PRIOR_WEIGHT = 3
 _MEMORY = 0.95
 _LONGEST = max(_PRIOR)
-_FULL_BATCH = 12  # sequences; from here a row costs about as much as the token that it might gain
+_FULL_BATCH = 12  # sequences; from here a drafted token costs about as much as it might save
 _SIZES = (1, 2, 3, 5, 7, 11, 15, 19, MAX_DRAFT_ROWS)
 _HOPELESS = 0.05
-_MARGIN = 1.05  # the gain that a draft must promise, since its chances are estimates
+_MARGIN = 1.05  # the least predicted speedup, since acceptance rates are only estimates
 _END = "\U0010ffff"
+
+
+class PromptLookupDecoding(Strategy):
+    def __init__(self, runner: Runner, config: SchedulerConfig) -> None:
+        super().__init__(runner, config)
+        self._drafter = Drafter()
+        self._lookups = WeakKeyDictionary[Sequence, Lookup]()
+
+    def claim(self, sequence: Sequence) -> bool:
+        if self._config.speculation and sequence.job.decoding is None:
+            self._lookups[sequence] = Lookup(sequence.tokens, sequence.job.prediction)
+        return sequence in self._lookups
+
+    def propose(self, batch: list[Scheduled], spare_tokens: int) -> list[tuple[Scheduled, list[int]]]:
+        if len(batch) >= _FULL_BATCH:
+            return []
+        guesses = [self._lookups[one.sequence].guess() if one.sequence.strategy is self else Guess() for one in batch]
+        lengths = self._drafter.lengths(guesses, spare_tokens)
+        return [(one, guess.tokens[:n]) for one, guess, n in zip(batch, guesses, lengths, strict=True) if n]
+
+    def observe(self, batch: list[Scheduled], seconds: float) -> None:
+        self._drafter.observe(len(batch), sum(len(one.draft) for one in batch), seconds)
+
+    def sample(self, sequence: Sequence, scheduled: Scheduled, logits: Floats) -> Iterator[Pick]:
+        for index, drafted in enumerate([*scheduled.draft, None], -1 - len(scheduled.draft)):
+            token = sequence.sampler.pick(sequence.allowed(logits[index]))
+            yield Pick(token, logits[index], 0 if token == drafted else None)
+            if sequence.uncomputed:  # the draft was wrong, or a grammar added tokens
+                return
 
 
 @dataclass(frozen=True, slots=True)
 class Guess:
     tokens: list[int] = field(default_factory=list)
-    chances: list[float] = field(default_factory=list)  # that each token, and all before it, will hold
+    chances: list[float] = field(default_factory=list)  # that each token, and all before it, is accepted
 
 
 class Lookup:
-    """The guesses of one sequence, and their record. Tokens are kept as characters, for `str.rfind`."""
+    """Guesses for one sequence, and tracks how often it was right. Tokens are kept as characters, for `str.rfind`."""
 
     def __init__(self, tokens: list[int], prediction: list[int]) -> None:
         self._tokens = tokens  # the sequence's own list, which only grows
@@ -40,7 +75,7 @@ class Lookup:
         self._last: list[tuple[int, int]] = []  # each token last guessed, with the length of its match
 
     def guess(self) -> Guess:
-        """Also judges the last guess, even if no step checked it, so that a poor record costs nothing to keep."""
+        """Also scores the previous guess against the new tokens, so that rates are learnt even without drafts."""
         new = self._tokens[len(self._text) - self._start :]
         self._judge(new)
         self._text += _as_text(new)
@@ -72,9 +107,9 @@ class Drafter:
 
     def __init__(self) -> None:
         self._plain_seconds: dict[int, float] = {}  # of a step without drafts, by the number of sequences
-        # The cost in plain steps, by that number and the drafts' size. It is no straight line: the first row is dear.
+        # The cost in plain steps, by that number and the drafts' size. It is not linear: the first row costs most.
         self._costs: dict[tuple[int, int], float] = {}
-        self._scales: dict[int, float] = {}  # how the latest measure compares with the usual
+        self._scales: dict[int, float] = {}  # the measured cost relative to `_usual_surcharge`
 
     def lengths(self, guesses: list[Guess], spare_rows: int) -> list[int]:
         """Takes the likeliest tokens, as many as give the step its best rate."""
@@ -85,10 +120,6 @@ class Drafter:
         rates = [batch * _MARGIN, *((batch + gain) / self._cost(batch, rows) for rows, gain in enumerate(gains, 1))]
         taken = Counter(index for _, index in offers[: rates.index(max(rates))])
         return [taken[index] for index in range(batch)]
-
-    @staticmethod
-    def suits(batch: int) -> bool:
-        return batch < _FULL_BATCH
 
     def observe(self, batch: int, drafted: int, seconds: float) -> None:
         plain = self._plain_seconds.get(batch)
