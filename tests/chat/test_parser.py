@@ -4,19 +4,21 @@ import random
 import pytest
 
 from tests.support.tokenizers import byte_level
-from vinotap_service.chat.formats.calls import HermesCalls
-from vinotap_service.chat.formats.gemma import GemmaCalls
-from vinotap_service.chat.formats.lfm2 import Lfm2Calls
+from vinotap_service.chat.formats.base import ChatFormat
+from vinotap_service.chat.formats.calls import Piece, Place
+from vinotap_service.chat.formats.gemma import GemmaFormat
+from vinotap_service.chat.formats.hermes import HermesFormat
+from vinotap_service.chat.formats.lfm2 import Lfm2Format
 from vinotap_service.chat.formats.thoughts import CHANNEL, THINK
 from vinotap_service.chat.reply.choice import ChoiceWriter, Style
 from vinotap_service.chat.reply.events import Called, Reasoning, Text
-from vinotap_service.chat.reply.parser import Place, ReplyParser, Syntax
+from vinotap_service.chat.reply.parser import ReplyParser, Syntax
 from vinotap_service.chat.vocabulary import Vocabulary
 from vinotap_service.engine.logprobs import Score
 
-QWEN, GEMMA = Syntax(THINK, calls=HermesCalls()), Syntax(CHANNEL, calls=GemmaCalls())
-LFM2, OPENED = Syntax(THINK, calls=Lfm2Calls()), Syntax(THINK, starts_in_thought=True)
-FORMATTED = Syntax(THINK, starts_in_thought=True, calls=HermesCalls(), formatted=True)
+QWEN, GEMMA = Syntax(THINK, calls=HermesFormat()), Syntax(CHANNEL, calls=GemmaFormat())
+LFM2, OPENED = Syntax(THINK, calls=Lfm2Format()), Syntax(THINK, starts_in_thought=True)
+FORMATTED = Syntax(THINK, starts_in_thought=True, calls=HermesFormat(), formatted=True)
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
 F = ("f", '{"a": 1}')
 
@@ -132,3 +134,26 @@ def test_calls_whose_tags_are_control_tokens(write, single_call, count):
     assert [(type(call), call.call.arguments) for call in calls] == [(Called, '{"a": "x"}')] * count
     assert len({call.call.id for call in calls}) == count
     assert end.reason == "tool_calls"
+
+
+class Streaming(ChatFormat):
+    """`@{...}` with no closing tag, only at the start of a reply, and parsed as it arrives."""
+
+    tags = ()
+    recognises = write = grammar = None
+
+    def openings(self, answering):
+        return () if answering else ("@",)
+
+    def parser(self, tools):
+        return self
+
+    def push(self, text, last):
+        return [Piece(Place.CALL, text.removeprefix("@"), "f", partial=not last)], "" if last else None
+
+
+def test_a_format_may_have_no_closing_tag_and_give_arguments_in_pieces(write):
+    syntax = Syntax(calls=Streaming())
+    (called, end), _ = write('@{"city": "Oslo"}', syntax=syntax)
+    assert (called.call.name, called.call.arguments, end.reason) == ("f", '{"city": "Oslo"}', "tool_calls")
+    assert parse(syntax, "a@b") == [("ANSWER", "a@b")]

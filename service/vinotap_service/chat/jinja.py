@@ -1,18 +1,51 @@
 """Runs a chat template on messages, with all that the caller wrote escaped for Tokenizer.encode."""
 
-from typing import Any
+import functools
+import json
+from datetime import datetime
+from typing import Any, NoReturn
 
-from transformers.utils.chat_template_utils import render_jinja_template
+import jinja2
+from jinja2 import ext, nodes, parser, sandbox
 
+from vinotap_service.chat.escaping import Escaper
 from vinotap_service.chat.formats.calls import Tool, ToolCall
 from vinotap_service.chat.jsontext import map_strings, read_object
-from vinotap_service.chat.messages import Chat, Message, Picture
-from vinotap_service.chat.tokenizer import Tokenizer
+from vinotap_service.chat.messages import Chat, Message
 from vinotap_service.errors import Reason, RequestError, gist, invalid
 
-# The renderer's own arguments.
+# Names that a caller's variables cannot take: ours, and the arguments of transformers' renderer.
 _RESERVED = {"messages", "conversations", "tools", "chat_template", "add_generation_prompt"}
 _RESERVED |= {"continue_final_message", "return_assistant_tokens_mask"}
+
+
+class _GenerationTag(ext.Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it only renders its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: parser.Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _to_json(x: Any, ensure_ascii: Any = False, indent: Any = None, separators: Any = None, sort_keys: Any = 0) -> str:
+    """Unlike Jinja's own filter, it escapes no HTML and keeps the order of keys."""
+    return json.dumps(x, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+@functools.lru_cache(maxsize=32)
+def compile_template(source: str) -> jinja2.Template:
+    """Compiles in a sandbox with the options and helpers of transformers. Raises jinja2.TemplateSyntaxError."""
+    extensions = [_GenerationTag, ext.loopcontrols]
+    environment = sandbox.ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(raise_exception=_raise, strftime_now=lambda format: datetime.now().strftime(format))
+    return environment.from_string(source)
 
 
 class Markup(str):
@@ -20,8 +53,8 @@ class Markup(str):
 
 
 class Renderer:
-    def __init__(self, source: str, special_tokens: dict[str, Any], tokenizer: Tokenizer, max_json_depth: int) -> None:
-        self.escape = tokenizer.escape
+    def __init__(self, source: str, special_tokens: dict[str, Any], escaper: Escaper, max_json_depth: int) -> None:
+        self.escape, self._unescape = escaper.escape, escaper.unescape
         self.takes_strings = True
         self.takes_parts = False
         self._source = source
@@ -34,19 +67,12 @@ class Renderer:
         entries = [self._entry(message, f"messages[{index}]") for index, message in enumerate(chat.messages)]
         tools = map_strings(self.describe(chat.tools), self.escape)
         variables = {**map_strings(dict(chat.variables), self.escape), "enable_thinking": chat.thinking}
+        context = {"messages": entries, "tools": tools or None, "documents": None, "add_generation_prompt": open_reply}
         try:
-            [text], _ = render_jinja_template(
-                [entries],
-                tools=tools or None,
-                chat_template=self._source,
-                add_generation_prompt=open_reply,
-                **self._special_tokens,
-                **variables,
-            )
+            return compile_template(self._source).render({**context, **self._special_tokens, **variables})
         except Exception as error:  # a template is a program, and may raise anything
-            message = f"The model's chat template refused the messages: {Tokenizer.unescape(gist(error))}."
+            message = f"The model's chat template refused the messages: {self._unescape(gist(error))}."
             raise RequestError(Reason.TEMPLATE_REFUSED, message, "messages") from None
-        return str(text)
 
     def describe(self, tools: list[Tool]) -> list[dict[str, Any]]:
         described = []
@@ -80,8 +106,12 @@ class Renderer:
         return {"role": message.role, "content": self._content(message), **present}
 
     def _content(self, message: Message) -> str | list[dict[str, str]]:
-        parts = [part if isinstance(part, Picture | Markup) else self.escape(part) for part in message.content or ("",)]
+        """Any part that is not text stands for an image, whose content is never read."""
+        parts = [
+            self.escape(part) if isinstance(part, str) and not isinstance(part, Markup) else part
+            for part in message.content or ("",)
+        ]
         texts = [part for part in parts if isinstance(part, str)]
         if not self.takes_parts or (self.takes_strings and len(parts) == len(texts) == 1):
             return "\n".join(texts)
-        return [{"type": "image"} if isinstance(part, Picture) else {"type": "text", "text": part} for part in parts]
+        return [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]

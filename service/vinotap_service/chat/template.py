@@ -1,16 +1,17 @@
 """A model's chat template: what it can express, and how a chat is fitted to that."""
 
-import json
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from vinotap_service.chat.formats import thoughts
-from vinotap_service.chat.formats.calls import GenericCalls, Tool, ToolCall
-from vinotap_service.chat.formats.formats import native_calls
+from vinotap_service.chat.formats import FORMATS, thoughts
+from vinotap_service.chat.formats.base import Clues
+from vinotap_service.chat.formats.calls import Tool, ToolCall
 from vinotap_service.chat.jinja import Markup, Renderer
 from vinotap_service.chat.messages import Chat, Message
-from vinotap_service.chat.tokenizer import Tokenizer
 from vinotap_service.errors import RequestError
+
+if TYPE_CHECKING:  # helper processes render templates without loading the tokenizers library
+    from vinotap_service.chat.tokenizer import Tokenizer
 
 _PROBE = "vinotapprobe"
 _QUESTION = Message("user", ("Hello",))
@@ -18,28 +19,15 @@ _ANSWER = Message("assistant", ("Hello",))
 _CALL = Message("assistant", (), tool_calls=(ToolCall("call00001", "lookup", "{}"),))
 _RESULT = Message("tool", (_PROBE,), tool_call_id="call00001")
 
-_TOOL_PROMPT = """You can call these tools:
-{tools}
-
-To call a tool, write its name and its arguments like this, and then wait for the result:
-<tool_call>
-{{"name": "tool_name", "arguments": {{"argument_name": "value"}}}}
-</tool_call>"""
-# A small model heeds only what it read last. By the role of the last message:
-_REMINDERS = {
-    "user": "Reply with a <tool_call> if a tool fits.",
-    "tool": "Use this result to answer my question.",
-}
-
 
 class ChatTemplate:
-    """The template is tried on sample chats. What it would drop in silence is rewritten into a form that it shows."""
+    """The template is tried on sample chats. Messages that it would drop are rewritten so that it shows them."""
 
     def __init__(
-        self, source: str, special_tokens: dict[str, Any], tokenizer: Tokenizer, sees: bool, max_json_depth: int
+        self, source: str, special_tokens: dict[str, Any], tokenizer: "Tokenizer", sees: bool, max_json_depth: int
     ) -> None:
         self.source = source
-        self._renderer = renderer = Renderer(source, special_tokens, tokenizer, max_json_depth)
+        self._renderer = renderer = Renderer(source, special_tokens, tokenizer.escaper, max_json_depth)
         renderer.takes_strings = _PROBE in self._try([Message("user", (_PROBE,))])
         renderer.takes_parts = sees or not renderer.takes_strings
         system = Message("system", (_PROBE,))
@@ -47,19 +35,20 @@ class ChatTemplate:
         self._drops_first_system = self._drops([system, _QUESTION])
         self._drops_later_system = self._drops([_QUESTION, _ANSWER, system, _QUESTION])
 
-        native = native_calls(source, tokenizer.is_token)
-        self.knows_tools = native is not None and _PROBE in self._try([_QUESTION], tools=[Tool(_PROBE)])
-        self.calls = native if native and self.knows_tools else GenericCalls()
+        clues = Clues(source, self._try([_QUESTION, _CALL], tools=[Tool("lookup")]), tokenizer.is_token)
+        shows_tools = _PROBE in self._try([_QUESTION], tools=[Tool(_PROBE)])
+        self.calls = next(one for one in FORMATS if (shows_tools or one.tool_prompt) and one.recognises(clues))
+        self.knows_tools = not self.calls.tool_prompt
         self._shows_calls = self.knows_tools and "lookup" in self._try([_QUESTION, _CALL])
         self._shows_results = self.knows_tools and not self._drops([_QUESTION, _CALL, _RESULT])
         self._shows_stray_results = self._shows_results and not self._drops([_QUESTION, _ANSWER, _RESULT])
 
         opened = self._try([_QUESTION])
         self._turn_end = self._try([Message("user", (_PROBE,))], open_reply=False).partition(_PROBE)[2]
-        self.thought_tags = tags = thoughts.tags_in(source)
-        # A template that only strips old thoughts is shared by models that think and models that do not.
+        self.thought_tags = tags = self.calls.thought_tags or thoughts.tags_in(source)
+        # Mentioning the closing tag proves nothing: models that cannot think also strip old thoughts.
         self.can_think = bool(tags and (tags.openings[0] in source or opened != self._try([_QUESTION], thinking=True)))
-        # The space after "Assistant:" can be the template's in a history, but the model's in a new reply.
+        # If the prompt ends in "Assistant:" and the history has "Assistant: Hi", a reply's first space is dropped.
         answered = self._try([_QUESTION, Message("assistant", (_PROBE,))], open_reply=False)
         self.spaces_replies = bool(opened) and answered.startswith(f"{opened} {_PROBE}")
 
@@ -67,11 +56,11 @@ class ChatTemplate:
         paired = _paired(chat.messages)
         messages = [self._fit(message, index, paired) for index, message in enumerate(paired)]
         if chat.tools and not self.knows_tools:
-            if reminder := _REMINDERS.get(chat.messages[-1].role):
+            if reminder := self.calls.reminders.get(chat.messages[-1].role):
                 messages[-1] = replace(messages[-1], content=(*messages[-1].content, Markup(f"\n{reminder}")))
             messages, chat = self._with_tool_prompt(messages, chat.tools), replace(chat, tools=[])
         text = self._renderer.render(replace(chat, messages=self._fold(messages)))
-        # Gemma 4's closes the turn and opens no other if the message with the last call also had text.
+        # Open the reply if the template did not. Gemma 4's fails to after a message with both text and a call.
         if self._turn_end.strip() and text.endswith(self._turn_end):
             text += self._try([_QUESTION], thinking=chat.thinking).rpartition(self._turn_end)[2]
         if tags := self.thought_tags:
@@ -89,11 +78,9 @@ class ChatTemplate:
             calls = [
                 (call.name, arguments) for call, arguments in self._renderer.calls_of(message, f"messages[{index}]")
             ]
-            syntax, escape = self.calls, self._renderer.escape
-            blocks = [syntax.opening + escape(body) + syntax.closing for body in syntax.write(calls)]
-            content = (*filter(None, message.content), Markup(syntax.between_blocks.join(blocks)))
+            content = (*filter(None, message.content), Markup(self.calls.write(calls, self._renderer.escape)))
             return replace(message, content=content, tool_calls=())
-        self._renderer.calls_of(message, f"messages[{index}]")  # so that an error has the caller's own index
+        self._renderer.calls_of(message, f"messages[{index}]")  # checked now, while `index` is still the caller's
         if message.role == "tool" and not self._shows_result(index, messages):
             # In plain words: a small model answers tags by copying them.
             return Message("user", (f"The tool {message.name} returned: ", *message.content))
@@ -107,8 +94,8 @@ class ChatTemplate:
         return bool(messages[index].tool_calls)
 
     def _with_tool_prompt(self, messages: list[Message], tools: list[Tool]) -> list[Message]:
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in self._renderer.describe(tools))
-        prompt = _TOOL_PROMPT.format(tools=self._renderer.escape(listed))
+        listed = self.calls.list_tools([tool["function"] for tool in self._renderer.describe(tools)])
+        prompt = self.calls.tool_prompt.format(tools=self._renderer.escape(listed))
         if messages[0].role == "system":
             return [replace(messages[0], content=(*messages[0].content, Markup(f"\n{prompt}"))), *messages[1:]]
         if self._shows_system:
@@ -130,7 +117,7 @@ class ChatTemplate:
 
     def _drops(self, messages: list[Message]) -> bool:
         text = self._try(messages)
-        return bool(text) and _PROBE not in text  # a refusal is not silent
+        return bool(text) and _PROBE not in text  # a template that raises an error has dropped nothing
 
     def _try(self, messages: list[Message], open_reply: bool = True, **chat: Any) -> str:
         """Empty if the template refuses."""
@@ -160,7 +147,7 @@ def _paired(messages: list[Message]) -> list[Message]:
 
 
 def _without_inline_thought(message: Message) -> Message:
-    """A thought that went out between <think> tags comes back that way, whichever tags the model has."""
+    """Moves a leading <think> block to `reasoning`. Inline thoughts use those tags for every model."""
     first, [opening] = message.content[0] if message.content else None, thoughts.THINK.openings
     if not (isinstance(first, str) and first.startswith(opening) and thoughts.THINK.closing in first):
         return message

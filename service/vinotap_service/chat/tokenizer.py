@@ -1,17 +1,14 @@
 """Text to tokens, in a way that lets users' text hold the spelling of a control token."""
 
-import re
 import secrets
-from collections.abc import Iterable
 
 import tokenizers
 
-from vinotap_service.chat.formats.formats import STEERING_TAGS
+from vinotap_service.chat.escaping import Escaper
+from vinotap_service.chat.formats import STEERING_TAGS
 
-# Digits pass unchanged through all that a template does to text: trim, upper, tojson.
-_BREAKER = str(10**30 + secrets.randbelow(10**30))
 _SECRET = secrets.token_hex(8)
-_ANCHOR = f"\ue000{_SECRET}\ue001"  # a token of no meaning, which takes the start of a text on itself
+_ANCHOR = f"\ue000{_SECRET}\ue001"  # a dummy first token, so that the text after it gets no leading space
 
 
 class TooManyTokensError(Exception):
@@ -26,7 +23,7 @@ class Tokenizer:
     """
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        """Takes `backend` over, and changes it."""
+        """Modifies `backend`, so do not use it elsewhere afterwards."""
         backend.add_special_tokens(
             [
                 token.content
@@ -38,9 +35,8 @@ class Tokenizer:
         self.controls = frozenset(controls)
         self._backend = backend
         self._aliases = {token.content: f"\ue000{_SECRET}{index}\ue001" for index, token in controls.items()}
-        self._control = _any_of(self._aliases)
-        self._openings = {name[:length] for name in self._aliases for length in range(1, len(name))}
-        self._longest = max(map(len, self._aliases), default=0)
+        self.escaper = Escaper(self._aliases)
+        self.escape, self.unescape = self.escaper.escape, self.escaper.unescape
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = True
@@ -54,19 +50,6 @@ class Tokenizer:
         )
         backend.add_tokens([tokenizers.AddedToken(_ANCHOR, normalized=False)])
         self._real_ids = {backend.token_to_id(self._aliases[token.content]): i for i, token in controls.items()}
-
-    def escape(self, text: str) -> str:
-        """Marks text so that `encode` finds no control token in it, even one that text after it would complete."""
-        text = self._control.sub(lambda match: match[0][0] + _BREAKER + match[0][1:], text)
-        end = len(text.rstrip())
-        for start in range(max(0, end - self._longest), end):
-            if text[start:end] in self._openings:
-                return text[: start + 1] + _BREAKER + text[start + 1 :]
-        return text
-
-    @staticmethod
-    def unescape(text: str) -> str:
-        return text.replace(_BREAKER, "")
 
     def encode(self, text: str, limit: int, add_start: bool = False) -> list[int]:
         """Raises TooManyTokensError past `limit` tokens, after work in proportion to the limit and not to the text."""
@@ -89,11 +72,7 @@ class Tokenizer:
         return self._backend.token_to_id(text) is not None
 
     def _encode(self, text: str, add_start: bool) -> list[int]:
-        text = self.unescape(self._control.sub(lambda match: self._aliases[match[0]], text))
-        # The batch form releases the GIL, which the engine's thread needs.
+        text = self.unescape(self.escaper.control.sub(lambda match: self._aliases[match[0]], text))
+        # The batch form releases the GIL, so the event loop keeps running.
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_start)
         return [self._real_ids.get(token, token) for token in encoding.ids]
-
-
-def _any_of(names: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")

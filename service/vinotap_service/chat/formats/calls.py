@@ -1,5 +1,6 @@
-"""Tools, calls of them, and the Hermes format for calls, from which the other formats override what differs."""
+"""Tools, calls of them, and the pieces into which a reply is parsed."""
 
+import enum
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -27,39 +28,30 @@ class UnfinishedError(ValueError):
     """The text ends inside a string, so the closing tag that followed it belongs to that string."""
 
 
-class HermesCalls:
-    """`<tool_call>{"name": ..., "arguments": {...}}</tool_call>`, as Hermes and Qwen write it."""
-
-    opening = "<tool_call>"
-    closing = "</tool_call>"
-    inner_tags: tuple[str, ...] = ()  # control tokens that can stand between the two
-    handover: str | None = None  # a control token with which the model waits for the results
-    # What stands around the calls of a block, and between two calls. None: each call has a block of its own.
-    padding = ("\n", "\n")
-    separator: str | None = None
-    between_blocks = "\n"
-
-    def around_json(self, name: str) -> tuple[str, str]:
-        """What stands before and after a call's arguments, when a grammar has them written as JSON."""
-        return f'{{"name": {json.dumps(name)}, "arguments": ', "}"
-
-    def write(self, calls: list[Call]) -> list[str]:
-        """The bodies of the blocks that hold these calls."""
-        return [
-            json.dumps(arguments, ensure_ascii=False).join(self.around_json(name)).join(self.padding)
-            for name, arguments in calls
-        ]
-
-    def read(self, body: str) -> list[Call]:
-        """The calls in a block. Raises ValueError if it holds anything else."""
-        value = read_json(body)
-        return [_read_entry(entry) for entry in (value if isinstance(value, list) and value else [value])]
+class Place(enum.Enum):
+    ANSWER = enum.auto()
+    THOUGHT = enum.auto()
+    CALL = enum.auto()
 
 
-class GenericCalls(HermesCalls):
-    """For a model that only a prompt has taught. It likes a newline, which must not commit it to another call."""
+@dataclass(frozen=True, slots=True)
+class Piece:
+    place: Place
+    text: str  # for a call, its arguments as JSON
+    name: str = ""  # of a call
+    partial: bool = False  # the next piece continues this call's arguments
 
-    between_blocks = ""
+    @classmethod
+    def of_call(cls, call: Call) -> "Piece":
+        text = json.dumps(call[1], ensure_ascii=False, allow_nan=False)
+        # An escape may have spelled half a surrogate pair, which is not valid UTF-8.
+        return cls(Place.CALL, text.encode(errors="replace").decode(), call[0])
+
+
+def read_json_calls(text: str) -> list[Call]:
+    """One `{"name": ..., "arguments": {...}}`, or a list of them."""
+    value = read_json(text)
+    return [_read_entry(entry) for entry in (value if isinstance(value, list) and value else [value])]
 
 
 def read_json(text: str) -> Any:

@@ -3,7 +3,9 @@
 import json
 import re
 
-from vinotap_service.chat.formats.calls import Call, HermesCalls, read_json, require_object
+from vinotap_service.chat.formats.base import Clues
+from vinotap_service.chat.formats.blocks import BlockFormat
+from vinotap_service.chat.formats.calls import Call, read_json, require_object
 
 _CALL = re.compile(r"\s*call:([^\s{]+)\s*(\{.*)", re.DOTALL)
 _NOT_JSON = re.compile(
@@ -15,15 +17,15 @@ _NOT_JSON = re.compile(
 )
 
 
-class GemmaCalls(HermesCalls):
+class GemmaFormat(BlockFormat):
     """`<|tool_call>call:name{key:<|"|>text<|"|>,count:2}<tool_call|>`: bare keys, and strings with no escapes."""
 
-    opening = "<|tool_call>"
-    closing = "<tool_call|>"
-    inner_tags = ('<|"|>',)
+    opening, closing = "<|tool_call>", "<tool_call|>"
+    quotes = ('<|"|>',)
     handover = "<|tool_response>"
-    padding = ("", "")
-    between_blocks = ""
+
+    def recognises(self, clues: Clues) -> bool:
+        return self.opening in clues.source
 
     def around_json(self, name: str) -> tuple[str, str]:
         return f"call:{name}", ""

@@ -6,7 +6,9 @@ import re
 import warnings
 from typing import Any
 
-from vinotap_service.chat.formats.calls import Call, HermesCalls, UnfinishedError
+from vinotap_service.chat.formats.base import Clues
+from vinotap_service.chat.formats.blocks import BlockFormat
+from vinotap_service.chat.formats.calls import Call, UnfinishedError, read_json_calls
 
 # Tools and their arguments may have names that Python would refuse, such as `get-time` and `from`. So each name is
 # quoted first, which turns `[f(a=1)]` into `[("f", {"a": 1})]`.
@@ -21,20 +23,23 @@ _PYTHONIC = re.compile(
 _CONSTANTS = {"true": "True", "false": "False", "null": "None"}
 
 
-class Lfm2Calls(HermesCalls):
+class Lfm2Format(BlockFormat):
     """`<|tool_call_start|>[name(key="text"), other()]<|tool_call_end|>`, or a JSON list in the same place."""
 
-    opening = "<|tool_call_start|>"
-    closing = "<|tool_call_end|>"
+    opening, closing = "<|tool_call_start|>", "<|tool_call_end|>"
     padding = ("[", "]")
     separator = ", "
 
-    def write(self, calls: list[Call]) -> list[str]:
+    def recognises(self, clues: Clues) -> bool:
+        # Some of LFM2's templates never mention the tags that the model writes.
+        return self.opening in clues.source or clues.is_token(self.opening)
+
+    def bodies(self, calls: list[Call]) -> list[str]:
         return [", ".join(f"{name}({_keywords(arguments)})" for name, arguments in calls).join(self.padding)]
 
     def read(self, body: str) -> list[Call]:
         if body.lstrip("[ \n").startswith("{"):
-            return super().read(body)
+            return read_json_calls(body)
         match _read_python(body.strip()):
             case [str(name), dict(arguments)]:
                 return [(name, arguments)]
@@ -71,14 +76,14 @@ def _read_python(text: str) -> Any:
         return _CONSTANTS.get(match[0]) or (closers.pop() if closers else ")")
 
     try:
-        with warnings.catch_warnings(action="ignore"):  # of escapes such as \d
+        with warnings.catch_warnings(action="ignore"):  # Python warns of escapes such as \d
             return ast.literal_eval(_PYTHONIC.sub(as_literal, text))
     except (SyntaxError, TypeError, MemoryError) as error:
         raise ValueError("not a list of calls") from error
 
 
 def _as_valid_string(quoted: str) -> str:
-    """LFM2's templates escape nothing, so the model may write 'it's' or "C:\\Users". Those mean what they show."""
+    """LFM2's templates escape nothing, so the model may write 'it's' or "C:\\Users". Read those literally."""
     try:
         ast.literal_eval(quoted)
     except SyntaxError:

@@ -10,6 +10,10 @@ class ThoughtTags:
     gap: str  # the newlines that models write between the closing tag and the answer
     anywhere: bool  # False if the tags can also be words of an answer, so that they count only before it
 
+    @property
+    def tags(self) -> tuple[str, ...]:
+        return *self.openings, self.closing
+
 
 THINK = ThoughtTags(("<think>",), "</think>", "\n\n", anywhere=False)
 CHANNEL = ThoughtTags(("<|channel>thought", "<|channel>"), "<channel|>", "", anywhere=True)

@@ -5,7 +5,7 @@ import secrets
 from collections import deque
 from dataclasses import dataclass, field
 
-from vinotap_service.chat.formats.calls import ToolCall
+from vinotap_service.chat.formats.calls import Piece, Place, ToolCall
 from vinotap_service.chat.formats.thoughts import THINK
 from vinotap_service.chat.reply.events import (
     Called,
@@ -18,7 +18,7 @@ from vinotap_service.chat.reply.events import (
     TokenLogprob,
     Traced,
 )
-from vinotap_service.chat.reply.parser import Piece, Place, ReplyParser, Syntax
+from vinotap_service.chat.reply.parser import ReplyParser, Syntax
 from vinotap_service.chat.reply.stops import StopFilter
 from vinotap_service.chat.vocabulary import Vocabulary
 from vinotap_service.engine.job import Finish
@@ -52,8 +52,9 @@ class ChoiceWriter:
         self._drop_space = style.drop_first_space
         self._inline_thought_open = False
         self._called = False
-        self._undecided_tokens = 0  # those that may yet turn out to open a thought
-        # Characters of the answer, with the echo's: those that the parser gave, and those that passed the stops too.
+        self._arguments = ""  # of the call that is being written
+        self._undecided_tokens = 0  # tokens held back because they may be the start of a thought's opening tag
+        # Lengths of the answer, echo included: as the parser gave it, and as sent after the stop strings' filter.
         self._parsed = self._emitted = 0
         self._logprobs: deque[TokenLogprob] = deque()
 
@@ -114,12 +115,15 @@ class ChoiceWriter:
                 self._parsed += len(piece.text)
                 events += self._text(self._stops.push(piece.text))
                 continue
-            events += self._text(self._stops.push("", last=True))  # keeps the order
+            events += self._text(self._stops.push("", last=True))  # held answer text goes out before what follows it
             if piece.place is Place.THOUGHT:
                 events.append((Text if self._style.inline_thoughts else Reasoning)(self.index, piece.text, []))
+            elif piece.partial:
+                self._arguments += piece.text
             else:
-                self._called = True
-                events.append(Called(self.index, ToolCall(f"call_{secrets.token_hex(12)}", piece.name, piece.text)))
+                call = ToolCall(f"call_{secrets.token_hex(12)}", piece.name, self._arguments + piece.text)
+                self._called, self._arguments = True, ""
+                events.append(Called(self.index, call))
         return events
 
     def _inline_tag(self, opened: bool) -> list[Event]:
