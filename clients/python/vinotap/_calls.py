@@ -3,15 +3,24 @@
 import copy
 import hashlib
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, TypedDict
 
 import grpc
 
 from vinotap._pool import Attempt, Pool, Replica
+from vinotap._routing import Call
+from vinotap.metadata import EXACT_MODEL
 from vinotap.v1.budget_pb2 import Budget
 from vinotap.v1.entropy_pb2 import FutureEntropy
-from vinotap.v1.generation_pb2 import GenerateRequest, OutputFormat, ReasoningEffort, TokenizeRequest, ToolChoice
+from vinotap.v1.generation_pb2 import (
+    AutocompleteRequest,
+    GenerateRequest,
+    OutputFormat,
+    ReasoningEffort,
+    TokenizeRequest,
+    ToolChoice,
+)
 from vinotap.v1.message_pb2 import Message, Tool
 
 DEFAULT_TARGET = "localhost:50051"
@@ -31,7 +40,7 @@ _CHANNEL_OPTIONS = {
     # Find a restarted service within a second, not within gRPC's two minutes.
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1000,
-    "grpc.min_reconnect_backoff_ms": 3000,  # in truth the time that a connection may take
+    "grpc.min_reconnect_backoff_ms": 3000,  # despite its name, this is gRPC's connection timeout
     "grpc.enable_http_proxy": 0,
 }
 
@@ -39,15 +48,18 @@ _CHANNEL_OPTIONS = {
 class ChatOptions(TypedDict, total=False):
     """The fields that change a chat's prompt."""
 
+    model: str
     tools: Sequence[Tool]
     enable_thinking: bool | None
     chat_template_kwargs: Mapping[str, Any]
 
 
 class Options(ChatOptions, total=False):
-    """The fields of GenerateRequest, as keyword arguments; generation.proto explains each."""
+    """The fields of GenerateRequest, as keyword arguments; generation.proto explains each.
 
-    model: str
+    This list serves type checkers only: at run time, any field of GenerateRequest is taken.
+    """
+
     max_tokens: int | None
     temperature: float | None
     top_p: float | None
@@ -74,10 +86,11 @@ class Options(ChatOptions, total=False):
     turn_id: str
     future_entropy: FutureEntropy | Mapping[str, Any]
     budget: Budget | Mapping[str, Any]
+    keep_alive_seconds: float | None
 
 
 class Connection:
-    """What both clients are made of."""
+    """The base of both clients: their channels, their metadata, and how a call is started."""
 
     _channels: Any  # grpc or grpc.aio
 
@@ -106,24 +119,53 @@ class Connection:
         self._metadata = {"authorization": f"Bearer {api_key}"} if api_key else {}
 
     def with_metadata(self, metadata: Mapping[str, str]) -> Self:
-        """A client that sends this too, over the same connections."""
+        """A client that also sends this metadata, over the same connections."""
         view = copy.copy(self)
         view._metadata = {**self._metadata, **metadata}
         return view
 
-    def _each(self) -> list[Self]:
-        views = [(copy.copy(self), replica) for replica in self._pool.replicas()]
+    def _each(self, replicas: Iterable[Replica]) -> list[Self]:
+        views = [(copy.copy(self), replica) for replica in replicas]
         for view, replica in views:
             view._only, view.target = replica, replica.address
         return [view for view, _ in views]
 
     def _start(self, attempt: Attempt, method: str, request: Any, key: str | None) -> Any:
-        if attempt.errors and method.startswith("Generate"):
-            request = copy.deepcopy(request)
-            if (budget := getattr(request, "request", request).budget).HasField("deadline_ms"):
-                budget.deadline_ms = max(budget.deadline_ms - 1000 * attempt.spent, 1)
-        metadata = {**self._metadata, **({"x-vinotap-affinity": key} if key else {})}
-        return attempt.replica.methods[method](request, timeout=attempt.timeout, metadata=tuple(metadata.items()))
+        if method != "Autocomplete":  # its requests are a stream, which `for_model` adapts one by one
+            request = _adapted(request, attempt)
+        extra = {"x-vinotap-affinity": key} if key else {}
+        extra |= {EXACT_MODEL: "true"} if attempt.route.is_exact else {}
+        return attempt.replica.methods[method](request, timeout=attempt.timeout, metadata=self._with(extra))
+
+    def _with(self, extra: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
+        return tuple({**self._metadata, **extra}.items())
+
+    def _options(self, call: Call) -> dict[str, Any]:
+        return {"timeout": call.timeout, "metadata": self._with(call.metadata)}
+
+
+def _adapted(request: Any, attempt: Attempt) -> Any:
+    """The request with the routed model's name, and with its deadline less the time spent. Copied only if changed."""
+    inner, name = getattr(request, "request", request), attempt.route.name
+    renames = name is not None and name != inner.model
+    is_late = isinstance(inner, GenerateRequest) and inner.budget.deadline_ms > 0 and attempt.spent > 0.001
+    if not (renames or is_late):
+        return request
+    request = copy.deepcopy(request)
+    inner = getattr(request, "request", request)
+    if renames:
+        inner.model = name
+    if is_late:
+        inner.budget.deadline_ms = max(inner.budget.deadline_ms - 1000 * attempt.spent, 1)
+    return request
+
+
+def for_model(request: AutocompleteRequest, model: str) -> AutocompleteRequest:
+    """The request, with this model unless it names its own."""
+    if model and not request.model:
+        request = copy.copy(request)
+        request.model = model
+    return request
 
 
 def generate_request(source: Source | GenerateRequest, options: Options) -> GenerateRequest:
@@ -146,10 +188,10 @@ def tokenize_request(source: Source, options: ChatOptions) -> TokenizeRequest:
 
 
 def affinity_key(affinity: str | None, request: GenerateRequest) -> str | None:
-    """Equal for requests that can use each other's cache."""
+    """A key that is equal for requests that are likely to share a prefix in the KV cache."""
     if not (key := affinity or request.conversation_id):
         parts = (part for message in request.messages[:8] for part in message.content[:8])
-        # A picture's end tells it from another, and its start does not.
+        # Images are told apart by their last bytes, since their headers are often alike.
         pieces = (
             part.text[:_OPENING_BYTES].encode()
             or part.image.data[-_OPENING_BYTES:]

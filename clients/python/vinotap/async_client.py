@@ -1,16 +1,20 @@
 """The asyncio client."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable, Sequence
-from typing import Any, Self, Unpack
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator, Sequence
+from typing import Any, Self, Unpack, cast
 
 import grpc
 
-from vinotap import _calls
+from vinotap import _calls, names
 from vinotap._calls import ChatOptions, Options, Source
-from vinotap.errors import incomplete_stream
-from vinotap.v1 import conversation_pb2, status_pb2
+from vinotap._pool import Attempt
+from vinotap._routing import Call, Plan, Result, Steps, Wait
+from vinotap.errors import incomplete_stream, translate
+from vinotap.v1 import conversation_pb2, model_pb2, status_pb2
 from vinotap.v1 import generation_pb2 as pb
+
+_BACKGROUND: set[asyncio.Task[Any]] = set()  # the event loop holds only weak references to tasks
 
 
 class AsyncClient(_calls.Connection):
@@ -28,10 +32,9 @@ class AsyncClient(_calls.Connection):
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
         request, accepted = _calls.generate_request(source, options), False
         key = _calls.affinity_key(affinity, request)
-        await self._resolve()
-        for attempt in self._pool.attempts(key, timeout, self._only):
-            with attempt:
-                await asyncio.sleep(attempt.delay)
+        attempts = (await self._plan(timeout)).attempts(request.model, key)
+        while True:
+            with await self._next(attempts) as attempt:
                 call, finished = self._start(attempt, "Generate", request, key), False
                 try:
                     async for event in call:
@@ -56,18 +59,19 @@ class AsyncClient(_calls.Connection):
         request = _calls.generate_request(source, options)
         key = _calls.affinity_key(affinity, request)
         reply: pb.GenerateUnaryResponse = await self._call(
-            "GenerateUnary", pb.GenerateUnaryRequest(request=request), timeout, key
+            "GenerateUnary", pb.GenerateUnaryRequest(request=request), timeout, request.model, key
         )
         return reply
 
     async def autocomplete(
-        self, requests: AsyncIterable[pb.AutocompleteRequest], *, affinity: str | None = None
+        self, requests: AsyncIterable[pb.AutocompleteRequest], *, model: str = "", affinity: str | None = None
     ) -> AsyncGenerator[pb.AutocompleteResponse, None]:
-        key = _calls.affinity_key(affinity, pb.GenerateRequest())
-        await self._resolve()
-        with (attempt := next(self._pool.attempts(key, None, self._only))):
-            attempt.streamed = True
-            call = self._start(attempt, "Autocomplete", requests, key)
+        key, rest = _calls.affinity_key(affinity, pb.GenerateRequest()), aiter(requests)
+        if (first := await anext(rest, None)) is None:
+            return
+        with await self._next((await self._plan(None)).attempts(model or first.model, key)) as attempt:
+            attempt.streamed, name = True, attempt.route.name or model or first.model
+            call = self._start(attempt, "Autocomplete", _named(first, rest, name), key)
             try:
                 async for response in call:
                     yield response
@@ -77,10 +81,12 @@ class AsyncClient(_calls.Connection):
     async def tokenize(
         self, source: Source, *, timeout: float | None = None, **options: Unpack[ChatOptions]
     ) -> list[int]:
-        return list((await self._call("Tokenize", _calls.tokenize_request(source, options), timeout)).token_ids)
+        request = _calls.tokenize_request(source, options)
+        return list((await self._call("Tokenize", request, timeout, request.model)).token_ids)
 
-    async def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
-        return str((await self._call("Detokenize", pb.DetokenizeRequest(token_ids=token_ids), timeout)).text)
+    async def detokenize(self, token_ids: Sequence[int], *, model: str = "", timeout: float | None = None) -> str:
+        request = pb.DetokenizeRequest(token_ids=token_ids, model=model)
+        return str((await self._call("Detokenize", request, timeout, model)).text)
 
     async def conversation(
         self, conversation_id: str, *, timeout: float | None = None
@@ -101,11 +107,30 @@ class AsyncClient(_calls.Connection):
         return bool((await self._call("DeleteConversation", request, timeout)).deleted)
 
     async def models(self, *, timeout: float | None = None) -> list[status_pb2.Model]:
+        if not (plan := await self._plan(timeout)).is_lone:
+            return await self._run(plan.models())
         return list((await self._call("ListModels", status_pb2.ListModelsRequest(), timeout)).models)
 
-    async def replicas(self) -> list[Self]:
-        await self._resolve()
-        return self._each()
+    async def served_models(self, *, timeout: float | None = None) -> list[status_pb2.HostedModel]:
+        if not (plan := await self._plan(timeout)).is_lone:
+            return await self._run(plan.served_models())
+        return await self.hosted_models(timeout=timeout)
+
+    async def load_model(
+        self, model: str, keep_alive_seconds: float | None = None, *, timeout: float | None = None
+    ) -> list[status_pb2.HostedModel]:
+        request = model_pb2.LoadModelRequest(model=model, keep_alive_seconds=keep_alive_seconds)
+        return await self._run((await self._plan(timeout)).on_every_host("LoadModel", request))
+
+    async def unload_model(self, model: str, *, timeout: float | None = None) -> list[status_pb2.HostedModel]:
+        request = model_pb2.UnloadModelRequest(model=model)
+        return await self._run((await self._plan(timeout)).on_every_host("UnloadModel", request))
+
+    async def replicas(self, model: str | None = None) -> list[Self]:
+        return self._each((await self._run((await self._plan(None)).route(model))).replicas)
+
+    async def hosted_models(self, *, timeout: float | None = None) -> list[status_pb2.HostedModel]:
+        return names.hosted_by(await self.status(timeout=timeout))
 
     async def is_serving(self, *, timeout: float | None = None) -> bool:
         return bool(await self._call("Check", b"", timeout) == _calls.HEALTHY)
@@ -121,10 +146,9 @@ class AsyncClient(_calls.Connection):
         reply: status_pb2.GetStatsResponse = await self._call("GetStats", status_pb2.GetStatsRequest(), timeout)
         return reply
 
-    async def telemetry(self, *, timeout: float | None = None) -> status_pb2.GetTelemetryResponse:
-        reply: status_pb2.GetTelemetryResponse = await self._call(
-            "GetTelemetry", status_pb2.GetTelemetryRequest(), timeout
-        )
+    async def telemetry(self, *, model: str = "", timeout: float | None = None) -> status_pb2.GetTelemetryResponse:
+        request = status_pb2.GetTelemetryRequest(model=model)
+        reply: status_pb2.GetTelemetryResponse = await self._call("GetTelemetry", request, timeout, model)
         return reply
 
     async def close(self) -> None:
@@ -137,14 +161,56 @@ class AsyncClient(_calls.Connection):
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    async def _call(self, method: str, request: object, timeout: float | None, key: str | None = None) -> Any:
-        await self._resolve()
-        for attempt in self._pool.attempts(key, timeout, self._only):
-            with attempt:
-                await asyncio.sleep(attempt.delay)
+    async def _call(
+        self, method: str, request: object, timeout: float | None, model: str | None = None, key: str | None = None
+    ) -> Any:
+        attempts = (await self._plan(timeout)).attempts(model, key)
+        while True:
+            with await self._next(attempts) as attempt:
                 return await self._start(attempt, method, request, key)
-        return None
 
-    async def _resolve(self) -> None:
+    async def _plan(self, timeout: float | None) -> Plan:
         if self._pool.is_stale:
             await asyncio.to_thread(self._pool.resolve)
+        return Plan(self._pool, self._only, self._submit, timeout)
+
+    async def _next(self, attempts: Iterator[Wait | Attempt]) -> Attempt:
+        while isinstance(step := next(attempts), Wait):
+            await _wait(step)
+        return step
+
+    async def _run(self, steps: Steps[Result]) -> Result:
+        try:
+            while True:
+                await _wait(next(steps))
+        except StopIteration as end:
+            return cast(Result, end.value)
+
+    def _submit(self, call: Call) -> asyncio.Task[Any]:
+        async def finish(pending: Any) -> Any:
+            try:
+                outcome = await pending
+            except grpc.RpcError as error:
+                outcome = translate(error)
+            call.record(outcome)
+            return outcome
+
+        task = asyncio.create_task(finish(call.replica.methods[call.method](call.request, **self._options(call))))
+        _BACKGROUND.add(task)
+        task.add_done_callback(_BACKGROUND.discard)
+        return task
+
+
+async def _wait(step: Wait) -> None:
+    if step.future:
+        await asyncio.wait([step.future], timeout=step.seconds)
+    else:
+        await asyncio.sleep(step.seconds or 0)
+
+
+async def _named(
+    first: pb.AutocompleteRequest, rest: AsyncIterator[pb.AutocompleteRequest], model: str
+) -> AsyncIterator[pb.AutocompleteRequest]:
+    yield _calls.for_model(first, model)
+    async for request in rest:
+        yield _calls.for_model(request, model)

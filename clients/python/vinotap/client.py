@@ -1,15 +1,19 @@
 """The blocking client."""
 
+import itertools
 import time
-from collections.abc import Generator, Iterable, Sequence
-from typing import Any, Self, Unpack
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent import futures
+from typing import Any, Self, Unpack, cast
 
 import grpc
 
-from vinotap import _calls
+from vinotap import _calls, names
 from vinotap._calls import ChatOptions, Options, Source
-from vinotap.errors import incomplete_stream
-from vinotap.v1 import conversation_pb2, status_pb2
+from vinotap._pool import Attempt
+from vinotap._routing import Call, Plan, Result, Steps, Wait
+from vinotap.errors import incomplete_stream, translate
+from vinotap.v1 import conversation_pb2, model_pb2, status_pb2
 from vinotap.v1 import generation_pb2 as pb
 
 
@@ -18,7 +22,7 @@ class Client(_calls.Connection):
 
     `target` is an address, several, or a DNS name that stands for several. A `source` is a list of messages, or a
     string to continue as a raw prompt. A `timeout` is the call's deadline in seconds. Calls of equal `affinity` stay
-    on one replica.
+    on one replica. A call goes only to a replica that has its `model`.
     """
 
     _channels = grpc
@@ -34,10 +38,9 @@ class Client(_calls.Connection):
         """Yields a reply's events. Closing or dropping the generator cancels the request."""
         request, accepted = _calls.generate_request(source, options), False
         key = _calls.affinity_key(affinity, request)
-        self._resolve()
-        for attempt in self._pool.attempts(key, timeout, self._only):
-            with attempt:
-                time.sleep(attempt.delay)
+        attempts = (self._plan(timeout)).attempts(request.model, key)
+        while True:
+            with self._next(attempts) as attempt:
                 call, finished = self._start(attempt, "Generate", request, key), False
                 try:
                     for event in call:
@@ -62,30 +65,37 @@ class Client(_calls.Connection):
         request = _calls.generate_request(source, options)
         key = _calls.affinity_key(affinity, request)
         reply: pb.GenerateUnaryResponse = self._call(
-            "GenerateUnary", pb.GenerateUnaryRequest(request=request), timeout, key
+            "GenerateUnary", pb.GenerateUnaryRequest(request=request), timeout, request.model, key
         )
         return reply
 
     def autocomplete(
-        self, requests: Iterable[pb.AutocompleteRequest], *, affinity: str | None = None
+        self, requests: Iterable[pb.AutocompleteRequest], *, model: str = "", affinity: str | None = None
     ) -> Generator[pb.AutocompleteResponse, None, None]:
-        """Yields the answer to each request that no newer one overtook. It is never retried."""
-        key = _calls.affinity_key(affinity, pb.GenerateRequest())
-        self._resolve()
-        with (attempt := next(self._pool.attempts(key, None, self._only))):
-            attempt.streamed = True
-            call = self._start(attempt, "Autocomplete", iter(requests), key)
+        """Yields the answer to each request that no newer one overtook. It is never retried.
+
+        The stream goes to a replica that has `model`, or else the first request's. That is also the model of every
+        request that names none.
+        """
+        key, rest = _calls.affinity_key(affinity, pb.GenerateRequest()), iter(requests)
+        if (first := next(rest, None)) is None:
+            return
+        with self._next((self._plan(None)).attempts(model or first.model, key)) as attempt:
+            attempt.streamed, name = True, attempt.route.name or model or first.model
+            named = (_calls.for_model(request, name) for request in itertools.chain([first], rest))
+            call = self._start(attempt, "Autocomplete", named, key)
             try:
                 yield from call
-
             finally:
                 call.cancel()
 
     def tokenize(self, source: Source, *, timeout: float | None = None, **options: Unpack[ChatOptions]) -> list[int]:
-        return list((self._call("Tokenize", _calls.tokenize_request(source, options), timeout)).token_ids)
+        request = _calls.tokenize_request(source, options)
+        return list((self._call("Tokenize", request, timeout, request.model)).token_ids)
 
-    def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
-        return str((self._call("Detokenize", pb.DetokenizeRequest(token_ids=token_ids), timeout)).text)
+    def detokenize(self, token_ids: Sequence[int], *, model: str = "", timeout: float | None = None) -> str:
+        request = pb.DetokenizeRequest(token_ids=token_ids, model=model)
+        return str((self._call("Detokenize", request, timeout, model)).text)
 
     def conversation(
         self, conversation_id: str, *, timeout: float | None = None
@@ -106,12 +116,38 @@ class Client(_calls.Connection):
         return bool((self._call("DeleteConversation", request, timeout)).deleted)
 
     def models(self, *, timeout: float | None = None) -> list[status_pb2.Model]:
+        """The names that a request can ask for, over all replicas. The default model comes first."""
+        if not (plan := self._plan(timeout)).is_lone:
+            return self._run(plan.models())
         return list((self._call("ListModels", status_pb2.ListModelsRequest(), timeout)).models)
 
-    def replicas(self) -> list[Self]:
-        """A client for each replica, which never retries. The methods below tell of one replica only."""
-        self._resolve()
-        return self._each()
+    def served_models(self, *, timeout: float | None = None) -> list[status_pb2.HostedModel]:
+        """Each model once, as on the replica where it is readiest. It has no `state` if its replicas are down."""
+        if not (plan := self._plan(timeout)).is_lone:
+            return self._run(plan.served_models())
+        return self.hosted_models(timeout=timeout)
+
+    def load_model(
+        self, model: str, keep_alive_seconds: float | None = None, *, timeout: float | None = None
+    ) -> list[status_pb2.HostedModel]:
+        """Loads a model on every replica that has it and is up, and returns its state on each."""
+        request = model_pb2.LoadModelRequest(model=model, keep_alive_seconds=keep_alive_seconds)
+        return self._run((self._plan(timeout)).on_every_host("LoadModel", request))
+
+    def unload_model(self, model: str, *, timeout: float | None = None) -> list[status_pb2.HostedModel]:
+        """Unloads a model on every replica that has it and is up, and returns its state on each."""
+        request = model_pb2.UnloadModelRequest(model=model)
+        return self._run((self._plan(timeout)).on_every_host("UnloadModel", request))
+
+    def replicas(self, model: str | None = None) -> list[Self]:
+        """A client for each replica, or for each that has `model`. These clients never retry.
+
+        The methods below describe one replica only.
+        """
+        return self._each((self._run((self._plan(None)).route(model))).replicas)
+
+    def hosted_models(self, *, timeout: float | None = None) -> list[status_pb2.HostedModel]:
+        return names.hosted_by(self.status(timeout=timeout))
 
     def is_serving(self, *, timeout: float | None = None) -> bool:
         """The standard health check, which needs no key."""
@@ -128,8 +164,9 @@ class Client(_calls.Connection):
         reply: status_pb2.GetStatsResponse = self._call("GetStats", status_pb2.GetStatsRequest(), timeout)
         return reply
 
-    def telemetry(self, *, timeout: float | None = None) -> status_pb2.GetTelemetryResponse:
-        reply: status_pb2.GetTelemetryResponse = self._call("GetTelemetry", status_pb2.GetTelemetryRequest(), timeout)
+    def telemetry(self, *, model: str = "", timeout: float | None = None) -> status_pb2.GetTelemetryResponse:
+        request = status_pb2.GetTelemetryRequest(model=model)
+        reply: status_pb2.GetTelemetryResponse = self._call("GetTelemetry", request, timeout, model)
         return reply
 
     def close(self) -> None:
@@ -142,14 +179,44 @@ class Client(_calls.Connection):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _call(self, method: str, request: object, timeout: float | None, key: str | None = None) -> Any:
-        self._resolve()
-        for attempt in self._pool.attempts(key, timeout, self._only):
-            with attempt:
-                time.sleep(attempt.delay)
+    def _call(
+        self, method: str, request: object, timeout: float | None, model: str | None = None, key: str | None = None
+    ) -> Any:
+        attempts = (self._plan(timeout)).attempts(model, key)
+        while True:
+            with self._next(attempts) as attempt:
                 return self._start(attempt, method, request, key)
-        return None
 
-    def _resolve(self) -> None:
+    def _plan(self, timeout: float | None) -> Plan:
         if self._pool.is_stale:
             self._pool.resolve()
+        return Plan(self._pool, self._only, self._submit, timeout)
+
+    def _next(self, attempts: Iterator[Wait | Attempt]) -> Attempt:
+        while isinstance(step := next(attempts), Wait):
+            _wait(step)
+        return step
+
+    def _run(self, steps: Steps[Result]) -> Result:
+        try:
+            while True:
+                _wait(next(steps))
+        except StopIteration as end:
+            return cast(Result, end.value)
+
+    def _submit(self, call: Call) -> futures.Future[Any]:
+        def finish(done: Any) -> None:
+            outcome = done.result() if done.code() is grpc.StatusCode.OK else translate(done)
+            call.record(outcome)
+            future.set_result(outcome)
+
+        future: futures.Future[Any] = futures.Future()
+        call.replica.methods[call.method].future(call.request, **self._options(call)).add_done_callback(finish)
+        return future
+
+
+def _wait(step: Wait) -> None:
+    if step.future:
+        futures.wait([step.future], step.seconds)
+    else:
+        time.sleep(step.seconds or 0)

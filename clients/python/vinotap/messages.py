@@ -19,7 +19,7 @@ _DETAILS = {
 
 
 def image(source: bytes | str | os.PathLike[str], detail: Detail = "auto") -> Part:
-    """A picture from its bytes, a local file, a data URI or an http(s) URL."""
+    """An image from its bytes, a local file, a data URI or an http(s) URL."""
     if isinstance(source, str) and source[:8].lower().startswith(("data:", "http://", "https://")):
         return image_url(source, detail)
     data = source if isinstance(source, bytes) else Path(source).read_bytes()
@@ -27,7 +27,7 @@ def image(source: bytes | str | os.PathLike[str], detail: Detail = "auto") -> Pa
 
 
 def image_url(url: str, detail: Detail = "auto") -> Part:
-    """A picture that the service resolves. It never reads a local file, so `url` may be untrusted."""
+    """An image that the service resolves. It never reads a local file, so `url` may be untrusted."""
     return Part(image=Image(url=url, detail=_detail(detail)))
 
 
