@@ -4,21 +4,23 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import grpc
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.telemetry import TelemetryConfig
+from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 import vinotap
-from vinotap_gateway import autocomplete, chat, operations, page, probes, statistics
-from vinotap_gateway.access import GuardAccess
-from vinotap_gateway.bodies import document_bodies
-from vinotap_gateway.errors import install_error_handlers
-from vinotap_gateway.metrics import HttpMetrics
-from vinotap_gateway.observing import Observe
-from vinotap_gateway.ollama import routes as ollama_routes
-from vinotap_gateway.openai import routes as openai_routes
+from vinotap_gateway import ui
+from vinotap_gateway.core.access import GuardAccess
+from vinotap_gateway.core.bodies import document_bodies
+from vinotap_gateway.core.dialect import error_response
+from vinotap_gateway.core.errors import ApiError
+from vinotap_gateway.core.metrics import HttpMetrics
+from vinotap_gateway.core.observing import Observe
+from vinotap_gateway.core.requests import GuardRequests
+from vinotap_gateway.dialects import DIALECTS
 from vinotap_gateway.options import GatewayOptions, Keys
-from vinotap_gateway.requests import GuardRequests
 
 
 def create_app(options: GatewayOptions, keys: Keys, tls: grpc.ChannelCredentials | None = None) -> FastAPI:
@@ -33,11 +35,13 @@ def create_app(options: GatewayOptions, keys: Keys, tls: grpc.ChannelCredentials
     app.state.keys = keys
     app.state.options = options
     app.state.metrics = HttpMetrics()
-    for routes in (openai_routes, ollama_routes, chat, autocomplete, probes, operations, statistics):
-        app.include_router(routes.router)
+    app.state.dialects = DIALECTS
+    for router in (router for dialect in DIALECTS for router in dialect.routers):
+        app.include_router(router)
     if not options.no_ui:
-        app.include_router(page.router)
-    install_error_handlers(app)
+        app.include_router(ui.router)
+    for kind in (ApiError, vinotap.VinotapError, HTTPException, RequestValidationError):
+        app.add_exception_handler(kind, _handle)
     document_bodies(app)
     # The last one added is the outermost.
     app.add_middleware(GuardRequests, options=options)
@@ -52,3 +56,7 @@ def create_app(options: GatewayOptions, keys: Keys, tls: grpc.ChannelCredentials
             expose_headers=["Retry-After", "X-Request-Id"],
         )
     return app
+
+
+async def _handle(request: Request, error: Exception) -> Response:
+    return error_response(request.scope, error)

@@ -1,0 +1,1 @@
+"""What every dialect shares: access, bodies, limits, streams and errors. It imports no dialect."""

@@ -1,0 +1,144 @@
+"""Reads JSON bodies into pydantic models and on into protobuf requests, and describes those models in /docs."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
+
+from fastapi import FastAPI, Request
+from google.protobuf.descriptor import Descriptor
+from google.protobuf.message import Message
+from pydantic import BaseModel, ValidationError, model_validator
+from pydantic_core import from_json
+
+from vinotap import limits
+from vinotap.limits import MIB
+from vinotap.v1.generation_pb2 import GenerateRequest
+from vinotap_gateway.core.context import options_of, with_budget
+from vinotap_gateway.core.errors import ApiError
+from vinotap_gateway.options import GatewayOptions
+
+Model = TypeVar("Model", bound=BaseModel)
+Proto = TypeVar("Proto", bound=Message)
+
+SMALL_BODY_BYTES = 64 * 1024  # a larger body is parsed off the event loop, and counts for --max-buffered-mb
+
+_OBJECT_WEIGHT = 25  # an object costs as much memory as this many numbers
+_SCHEMAS: dict[str, Any] = {}
+
+
+class Body(BaseModel):
+    """A JSON object whose nulls and unknown fields are ignored."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, data: Any) -> Any:
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+def refuse_unsupported(body: BaseModel, harmless: Mapping[str, tuple[Any, ...]]) -> None:
+    """`harmless` maps each known but unsupported field to the values that are allowed since they change nothing."""
+    for name, value in (body.model_extra or {}).items():
+        if name in harmless and value not in harmless[name]:
+            raise ApiError(400, "unsupported", f"{name} is not supported by this server.", name)
+
+
+async def read_request(
+    request: Request, model: type[Model], to_proto: Callable[[Model], GenerateRequest]
+) -> tuple[Model, GenerateRequest]:
+    """The body, and its gRPC form with the budget headers applied. Every route that generates reads it this way."""
+    body, message = await translate(await _receive(request), model, to_proto, options_of(request))
+    return body, with_budget(message, request)
+
+
+async def read_body(request: Request, model: type[Model], if_empty: bytes = b"") -> Model:
+    return await asyncio.to_thread(_parse, await _receive(request) or if_empty, model, options_of(request))
+
+
+async def translate(
+    data: bytes, model: type[Model], to_proto: Callable[[Model], Proto], options: GatewayOptions
+) -> tuple[Model, Proto]:
+    """Parses JSON, makes its protobuf request, and checks that against the same limits as the service does."""
+
+    def work() -> tuple[Model, Proto]:
+        message = to_proto(body := _parse(data, model, options))
+        limits.require_size(message.SerializeToString(), cast(Descriptor, message.DESCRIPTOR), options)
+        if isinstance(message, GenerateRequest):
+            limits.require_counts(message, options)
+        return body, message
+
+    return work() if len(data) <= SMALL_BODY_BYTES else await asyncio.to_thread(work)
+
+
+async def _receive(request: Request) -> bytes:
+    # curl may send any content type. A browser must send JSON, since other types skip the CORS preflight.
+    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if "origin" in request.headers and media_type != "application/json":
+        raise ApiError(415, "unsupported_media_type", "A request from a web page needs Content-Type: application/json.")
+    # GuardRequests sends the body in one message. `request.body()` would copy it and keep it until the reply ends.
+    return cast(bytes, (await request.receive()).pop("body"))
+
+
+def _parse(body: bytes, model: type[Model], options: GatewayOptions) -> Model:
+    """Its two checks of size protect the parsing itself. All other limits are in `vinotap.limits`."""
+    _require_few_values(body, options)
+    try:
+        data = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            raise _too_deep(options) from None
+        raise ApiError(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
+    if not isinstance(data, dict):
+        raise ApiError(400, "invalid_json", "The body must be a JSON object.")
+    _require_shallow(data, options)
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        [first, *_] = error.errors(include_url=False, include_input=False)
+        param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"])[1:200]
+        problem = first["msg"].removeprefix("Value error, ")[:300]
+        raise ApiError(400, "invalid_value", f"{param}: {problem}.", param) from None
+
+
+def _require_few_values(body: bytes, options: GatewayOptions) -> None:
+    """Counts values before parsing, since a parsed value takes thirty times its size in the body."""
+    if len(body) * _OBJECT_WEIGHT <= options.max_values:
+        return
+    left = options.max_values
+    for start in range(0, len(body), MIB):  # in slices, to stop early and to let other threads run
+        for mark, weight in (b",", 1), (b"[", 1), (b"{", _OBJECT_WEIGHT):
+            if body.find(mark, start, start + MIB) >= 0:  # on a base64 image, far quicker than counting
+                left -= weight * body.count(mark, start, start + MIB)
+        if left < 0:
+            raise limits.too_many_values(options)
+
+
+def _require_shallow(data: dict[str, Any], options: GatewayOptions) -> None:
+    level: list[Any] = [data]
+    for _ in range(options.max_json_depth):
+        children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
+        if not (level := [child for child in children if isinstance(child, dict | list)]):
+            return
+    raise _too_deep(options)
+
+
+def _too_deep(options: GatewayOptions) -> ApiError:
+    message = f"The JSON is nested deeper than {options.max_json_depth} (--max-json-depth)."
+    return ApiError(400, "limit_exceeded", message)
+
+
+def documented(model: type[BaseModel]) -> dict[str, Any]:
+    """The `openapi_extra` of a route that reads its own body."""
+    schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
+    _SCHEMAS.update(schema.pop("$defs", {}))
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+def document_bodies(app: FastAPI) -> None:
+    describe = app.openapi
+
+    def with_schemas() -> dict[str, Any]:
+        description = describe()
+        description.setdefault("components", {}).setdefault("schemas", {}).update(_SCHEMAS)
+        return description
+
+    app.openapi = with_schemas  # type: ignore[method-assign]

@@ -1,0 +1,77 @@
+"""What every route can reach."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from grpc import StatusCode
+from starlette.requests import HTTPConnection
+
+from vinotap import AsyncClient, VinotapError
+from vinotap.v1 import budget_pb2
+from vinotap.v1.generation_pb2 import GenerateRequest
+from vinotap.v1.status_pb2 import Model
+from vinotap_gateway.core.errors import ApiError
+from vinotap_gateway.options import GatewayOptions
+
+Answer = TypeVar("Answer")
+
+_REPLICA_PATIENCE_SECONDS = 3
+_POWER_MODES = {
+    "balanced": budget_pb2.POWER_MODE_BALANCED,
+    "eco-battery": budget_pb2.POWER_MODE_ECO_BATTERY,
+    "max-perf": budget_pb2.POWER_MODE_MAX_PERF,
+}
+_BUDGET_HEADERS: dict[str, tuple[Callable[[str], Any], str]] = {
+    "deadline_ms": (float, "a number"),
+    "sla_latency_ms": (float, "a number"),
+    "max_rank": (int, "a whole number from 1 to 16"),
+    "power_mode": (lambda text: _POWER_MODES[text.lower()], f"one of {', '.join(_POWER_MODES)}"),
+}
+
+
+def client_of(request: HTTPConnection) -> AsyncClient:
+    """A client that sends the caller's key, and the request's id and trace."""
+    client: AsyncClient = request.app.state.client
+    return client.with_metadata(request.state.metadata)
+
+
+async def model_of(request: HTTPConnection, name: str = "") -> Model:
+    """With one model loaded, every name that is not listed means that one."""
+    models = await client_of(request).models()
+    return next((model for model in models if model.id == name), models[0])
+
+
+def options_of(request: HTTPConnection) -> GatewayOptions:
+    options: GatewayOptions = request.app.state.options
+    return options
+
+
+async def ask_each(client: AsyncClient, ask: Callable[..., Awaitable[Answer]]) -> dict[str, Answer | None]:
+    """Calls a method on every replica, by address. None stands for one that did not answer."""
+
+    async def answer_of(replica: AsyncClient) -> Answer | None:
+        try:
+            return await ask(replica, timeout=_REPLICA_PATIENCE_SECONDS)
+        except VinotapError as error:
+            if error.code is StatusCode.UNAUTHENTICATED:
+                raise
+            return None
+
+    replicas = await client.replicas()
+    return dict(zip((one.target for one in replicas), await asyncio.gather(*map(answer_of, replicas)), strict=True))
+
+
+def with_budget(message: GenerateRequest, request: HTTPConnection) -> GenerateRequest:
+    """Adds the budget that headers such as x-deadline-ms ask for. The service checks the ranges."""
+    for name, (parse, expected) in _BUDGET_HEADERS.items():
+        if (text := request.headers.get(header := f"x-{name.replace('_', '-')}")) is not None:
+            try:
+                setattr(message.budget, name, parse(text))
+            except (ValueError, KeyError):
+                raise ApiError(400, "invalid_value", f"{header} must be {expected}.", header) from None
+    if message.budget.deadline_ms > 0:
+        spent = 1000 * (time.monotonic() - request.state.received_at)
+        message.budget.deadline_ms = max(message.budget.deadline_ms - spent, 0.001)
+    return message

@@ -1,0 +1,39 @@
+"""What an HTTP API declares, so that the core can find a request's key and shape its errors."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fastapi import APIRouter
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
+from starlette.types import Scope
+
+from vinotap_gateway.core.errors import ApiError, Json, as_api_error
+
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    routers: Sequence[APIRouter]
+    paths: tuple[str, ...]  # the prefixes that it owns; of all dialects' prefixes, the longest match wins
+    error_body: Callable[[ApiError], Json]
+    key_of: Callable[[HTTPConnection], str]  # the caller's key as "Bearer KEY", or ""
+
+
+def authorization_header(request: HTTPConnection) -> str:
+    return request.headers.get("authorization", "")
+
+
+def dialect_of(scope: Scope) -> Dialect:
+    """Found by path, since a key is checked, and many errors are raised, before a route is chosen."""
+    owners: dict[str, Dialect] = {path: dialect for dialect in scope["app"].state.dialects for path in dialect.paths}
+    return owners[max(filter(scope["path"].startswith, owners), key=len)]
+
+
+def error_response(scope: Scope, cause: Exception) -> JSONResponse:
+    error = as_api_error(cause)
+    headers = dict(cause.headers or {}) if isinstance(cause, HTTPException) else {}
+    headers |= {"Retry-After": str(math.ceil(error.retry_after))} if error.retry_after else {}
+    headers |= {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
+    return JSONResponse(dialect_of(scope).error_body(error), error.status, headers)

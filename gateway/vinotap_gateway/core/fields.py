@@ -1,0 +1,57 @@
+"""The parts of a request that several dialects share."""
+
+from typing import Annotated, Any, Literal
+
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
+from pydantic import AfterValidator, Field
+
+import vinotap
+from vinotap.v1.generation_pb2 import ReasoningEffort
+from vinotap.v1.message_pb2 import Tool
+from vinotap_gateway.core.bodies import Body
+
+INT32_MAX = 2**31 - 1
+
+Int32 = Annotated[int, Field(ge=-INT32_MAX, le=INT32_MAX)]
+# An upper limit such as max_tokens. A value past 32 bits means "no limit", so it is clamped and not refused.
+Cap = Annotated[int, Field(ge=-INT32_MAX), AfterValidator(lambda value: min(value, INT32_MAX))]
+# Wrapped into 64 signed bits: some clients send unsigned seeds, and OpenAI's schema allows a little more than fits.
+Seed = Annotated[int, Field(gt=-(2**64), lt=2**64), AfterValidator(lambda value: (value + 2**63) % 2**64 - 2**63)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+_SCALARS: dict[int, Any] = {
+    **dict.fromkeys((FieldDescriptor.TYPE_DOUBLE, FieldDescriptor.TYPE_FLOAT), float),
+    FieldDescriptor.TYPE_INT32: Int32,
+    FieldDescriptor.TYPE_INT64: Annotated[int, Field(ge=-(2**63), lt=2**63)],
+    FieldDescriptor.TYPE_BOOL: bool,
+    FieldDescriptor.TYPE_STRING: str,
+}
+
+
+def scalar_fields(message: Descriptor, but: set[str]) -> dict[str, Any]:
+    """A protobuf message's numbers, booleans and strings, as field definitions for pydantic's `create_model`."""
+    return {
+        field.name: (kind | None, None) if field.has_presence else (kind, field.default_value)
+        for field in message.fields
+        if (kind := _SCALARS.get(field.type)) and not field.is_repeated and field.name not in but
+    }
+
+
+def effort_of(effort: Effort | None) -> ReasoningEffort.ValueType:
+    name = "max" if effort == "xhigh" else effort or "unspecified"
+    return ReasoningEffort.Value(f"REASONING_EFFORT_{name.upper()}")
+
+
+class Function(Body):
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = {}
+    strict: bool = False
+
+
+class ToolSpec(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+    def to_proto(self) -> Tool:
+        return vinotap.tool(**dict(self.function))

@@ -1,0 +1,62 @@
+"""The parts of a reply that several dialects share."""
+
+from collections.abc import Sequence
+
+from google.protobuf.message import Message
+
+from vinotap.v1 import generation_pb2 as pb
+from vinotap.v1.budget_pb2 import Lever
+from vinotap.v1.status_pb2 import Model
+from vinotap_gateway.core.errors import Json
+
+
+def plain(message: Message) -> Json:
+    """A flat message as JSON, with null for an optional field that is unset."""
+    return {
+        field.name: None if field.has_presence and not message.HasField(field.name) else getattr(message, field.name)
+        for field in message.DESCRIPTOR.fields
+    }
+
+
+def measurements(summary: pb.Summary | pb.GenerateUnaryResponse, warnings: Sequence[str]) -> Json:
+    """A reply's `vinotap` object: its times, its budget, its stored turn and its warnings."""
+    facts = {name: round(value, 3) for name, value in plain(summary.timing).items()}
+    if summary.HasField("spending"):
+        given_up = [Lever.Name(lever).removeprefix("LEVER_").lower() for lever in summary.spending.given_up]
+        facts |= {**plain(summary.spending), "given_up": given_up}
+    if summary.HasField("turn"):
+        facts |= {"turn" if name == "number" else name: value for name, value in plain(summary.turn).items()}
+    return facts | ({"warnings": list(warnings)} if warnings else {})
+
+
+def token_logprobs(logprobs: Sequence[pb.TokenLogprob]) -> list[Json]:
+    def scored(token: pb.ScoredToken) -> Json:
+        return {"token": token.piece, "logprob": token.logprob, "bytes": list(token.data)}
+
+    def entry(one: pb.TokenLogprob) -> Json:
+        trace = {"future_entropy": lookahead} if (lookahead := lookahead_of(one)) else {}
+        return {**scored(one.token), "top_logprobs": [scored(top) for top in one.top], **trace}
+
+    return list(map(entry, logprobs))
+
+
+def lookahead_of(logprob: pb.TokenLogprob) -> Json | None:
+    candidates = [
+        {"token": one.piece, "p": one.probability, "entropy": one.entropy or None, "score": one.score}
+        for one in logprob.lookahead.candidates
+    ]
+    return {"alpha": logprob.lookahead.alpha, "candidates": candidates} if candidates else None
+
+
+def describe_model(model: Model) -> Json:
+    return {
+        "id": model.id,
+        "object": "model",
+        "created": model.created,
+        "owned_by": "vinotap",
+        "context_length": model.context_length,
+    }
+
+
+def parameter_size(model: Model) -> str:
+    return f"{model.parameters / 1e9:.1f}B" if model.parameters >= 1e9 else f"{model.parameters / 1e6:.0f}M"

@@ -1,0 +1,138 @@
+"""The routes for operators: health, telemetry, version, pool, statistics and metrics."""
+
+import asyncio
+import math
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+
+import vinotap
+from vinotap import AsyncClient
+from vinotap.v1 import status_pb2
+from vinotap_gateway.core.context import ask_each, client_of
+from vinotap_gateway.core.errors import ApiError, Json
+from vinotap_gateway.core.replies import plain
+
+router = APIRouter(tags=["operations"])
+
+_STATES = {status_pb2.STATE_READY: "ok", status_pb2.STATE_LOADING: "loading", status_pb2.STATE_STOPPING: "stopping"}
+_RETRY = {"Retry-After": "5"}
+_TOTALS = {
+    "requests": "queue_wait_seconds_count",
+    "completed": "request_seconds_count",
+    **{name: f"{name}_total" for name in ("refusals", "errors", "timeouts", "cancellations")},
+    **{name: f"{name}_total" for name in ("prompt_tokens", "cached_tokens", "generated_tokens")},
+}
+_TIMES = {"queue_wait_ms": "queue_ms", "ttft_ms": "ttft_ms", "total_ms": "total_ms", "tps": "tokens_per_second"}
+
+
+@router.head("/", include_in_schema=False)
+async def heartbeat() -> Response:
+    """Ollama's command line asks this before anything else."""
+    return Response()
+
+
+@router.head("/health", include_in_schema=False)
+@router.get("/health")
+async def health(request: Request) -> Response:
+    """200 when a replica is serving, else 503."""
+    own_key = request.app.state.keys.any_key()
+    client = client_of(request).with_metadata({"authorization": f"Bearer {own_key}"} if own_key else {})
+    try:
+        statuses = [status for status in (await ask_each(client, AsyncClient.status)).values() if status]
+    except vinotap.VinotapError:  # the service wants a key that this gateway does not have
+        if any((await ask_each(client, AsyncClient.is_serving)).values()):
+            return JSONResponse({"status": "ok"})
+        statuses = []
+    if not statuses:
+        return JSONResponse({"status": "unavailable", "detail": "The service does not answer."}, 503, _RETRY)
+    status = max(statuses, key=lambda one: one.state == status_pb2.STATE_READY)
+    body = {
+        "status": _STATES.get(status.state, "unavailable"),
+        "detail": status.detail or None,
+        "model": status.model.id,
+        "context_length": status.model.context_length or None,
+        "device": status.model.device or None,
+        "devices": list(status.devices),
+        "load": {name: sum(getattr(one.load, name) for one in statuses) for name in plain(status.load)},
+        "memory_bytes": sum(one.memory_bytes for one in statuses),
+        "uptime_seconds": round(status.uptime_seconds, 3),
+    }
+    return JSONResponse(body) if status.state == status_pb2.STATE_READY else JSONResponse(body, 503, _RETRY)
+
+
+@router.get("/health/telemetry")
+async def telemetry(request: Request) -> Response:
+    """Sensors, the controller and the ranks' figures: of the first replica, and in `replicas` of each."""
+    answers = await ask_each(client_of(request), AsyncClient.telemetry)
+    if not (known := {address: _telemetry(answer) for address, answer in answers.items() if answer}):
+        raise ApiError(503, "unavailable", "No replica is ready.", retry_after=5)
+    return JSONResponse(
+        {**next(iter(known.values())), "replicas": [{"address": at, **one} for at, one in known.items()]}
+    )
+
+
+@router.get("/version")
+async def version() -> Response:
+    """The gateway's release."""
+    return JSONResponse({"version": vinotap.__version__})
+
+
+@router.get("/pool/status")
+async def pool_status(request: Request) -> Response:
+    """The load of each replica."""
+    statuses = await ask_each(client_of(request), AsyncClient.status)
+    return JSONResponse(
+        {"replicas": [_replica(at, one or status_pb2.GetStatusResponse()) for at, one in statuses.items()]}
+    )
+
+
+@router.get("/stats")
+async def stats(request: Request) -> Response:
+    """Totals over all replicas since each one's start, and percentiles over each one's last 1,000 replies."""
+    client = client_of(request)
+    by_replica, metrics = await asyncio.gather(
+        ask_each(client, AsyncClient.stats), ask_each(client, AsyncClient.metrics)
+    )
+    answers = [answer for answer in by_replica.values() if answer]
+    samples = [sample for families in metrics.values() for family in families or () for sample in family.samples]
+    totals: Json = {
+        name: int(sum(one.value for one in samples if one.name == f"vinotap_{metric}"))
+        for name, metric in _TOTALS.items()
+    }
+    # The replicas share one store.
+    store = next((answer.conversations for answer in answers if answer.HasField("conversations")), None)
+    totals |= {f"{kind}_conversations": store and getattr(store, kind) for kind in ("live", "expired")}
+    timings = [timing for answer in answers for timing in answer.recent]
+    recent = {
+        name: _percentiles([value for timing in timings if (value := getattr(timing, field)) or name != "tps"])
+        for name, field in _TIMES.items()
+    }
+    return JSONResponse({"replicas": len(answers), "totals": totals, "recent": {"count": len(timings), **recent}})
+
+
+@router.get("/metrics")
+async def metrics(request: Request) -> Response:
+    """The gateway's and the service's figures, for Prometheus."""
+    by_replica = await ask_each(client_of(request), AsyncClient.metrics)
+    return Response(request.app.state.metrics.render(by_replica), media_type=CONTENT_TYPE_LATEST)
+
+
+def _percentiles(values: list[float]) -> Json:
+    values.sort()
+    return {f"p{p}": round(values[math.ceil(len(values) * p / 100) - 1], 3) if values else None for p in (50, 95, 99)}
+
+
+def _replica(address: str, status: status_pb2.GetStatusResponse) -> Json:
+    load = {name: getattr(status.load, name) for name in ("running", "waiting", "kv_blocks_used", "kv_blocks_total")}
+    return {"address": address, "pid": status.pid or None, "ready": status.state == status_pb2.STATE_READY, **load}
+
+
+def _telemetry(answer: status_pb2.GetTelemetryResponse) -> Json:
+    parts = {
+        "sensors": plain(answer.sensors),
+        "controller": plain(answer.controller),
+        "ranks": list(map(plain, answer.ranks)),
+    }
+    return {**parts, "picture_ms_per_token": answer.picture_ms_per_token}

@@ -1,0 +1,45 @@
+"""A model, as Ollama describes one."""
+
+from datetime import UTC, datetime
+
+from vinotap.v1.status_pb2 import Model
+from vinotap_gateway.core.errors import Json
+from vinotap_gateway.core.replies import parameter_size
+
+_NEVER = "9999-12-31T00:00:00Z"
+
+
+def as_tag(model: Model) -> Json:
+    return {"name": model.id, "model": model.id, "size": model.size_bytes, "digest": model.digest, **_common(model)}
+
+
+def as_running(model: Model) -> Json:
+    in_vram = 0 if model.device == "CPU" else model.size_bytes
+    return {**as_tag(model), "expires_at": _NEVER, "size_vram": in_vram, "context_length": model.context_length}
+
+
+def as_shown(model: Model) -> Json:
+    able = {"completion": True, "vision": model.vision, "tools": model.tools, "thinking": model.thinking}
+    return {
+        **_common(model),
+        "template": model.chat_template,
+        "parameters": f"num_ctx {model.context_length}",
+        "capabilities": [name for name, has in able.items() if has],
+        "model_info": {
+            "general.architecture": model.family,
+            "general.parameter_count": model.parameters,
+            f"{model.family}.context_length": model.context_length,
+        },
+    }
+
+
+def _common(model: Model) -> Json:
+    details = {
+        "parent_model": "",
+        "format": "openvino",
+        "family": model.family,
+        "families": [model.family],
+        "parameter_size": parameter_size(model),
+        "quantization_level": model.weights.upper(),
+    }
+    return {"modified_at": datetime.fromtimestamp(model.created, UTC).isoformat(), "details": details}

@@ -1,0 +1,100 @@
+"""What differs between a chat completion and a text completion: the shape of a choice."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from vinotap.v1 import generation_pb2 as pb
+from vinotap.v1.message_pb2 import ToolCall
+from vinotap_gateway.core.errors import Json
+from vinotap_gateway.core.replies import lookahead_of, token_logprobs
+
+_FINISH_REASONS = {
+    pb.FINISH_REASON_STOP: "stop",
+    pb.FINISH_REASON_LENGTH: "length",
+    pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
+    pb.FINISH_REASON_CANCELLED: "length",  # OpenAI has no "cancelled"
+}
+
+
+class Chat:
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, logprobs: bool) -> None:
+        self._wants_logprobs = logprobs
+        self._calls_sent: Counter[int] = Counter()
+
+    def whole(self, index: int, choice: pb.Choice) -> Json:
+        message: Json = {"role": "assistant", "content": choice.text, "refusal": None}
+        if choice.reasoning:
+            message["reasoning_content"] = choice.reasoning
+        if choice.tool_calls:
+            message |= {"content": choice.text or None, "tool_calls": [_call(call) for call in choice.tool_calls]}
+        logprobs = self._logprobs(choice.logprobs) if self._wants_logprobs else None
+        return _choice(index, choice.finish_reason, message=message, logprobs=logprobs)
+
+    def opening(self, index: int) -> Json:
+        """The first chunk of a streamed choice."""
+        return _choice(index, pb.FINISH_REASON_UNSPECIFIED, delta={"role": "assistant", "content": ""}, logprobs=None)
+
+    def piece(self, event: pb.GenerateResponse) -> Json:
+        delta: Json = {}
+        match event.WhichOneof("event"):
+            case "text":
+                delta["content"] = event.text
+            case "reasoning":
+                delta["reasoning_content"] = event.reasoning
+            case "tool_call":
+                delta["tool_calls"] = [{"index": self._calls_sent[event.choice], **_call(event.tool_call)}]
+                self._calls_sent[event.choice] += 1
+        logprobs = self._logprobs(event.logprobs) if event.logprobs else None
+        return _choice(event.choice, event.finish_reason, delta=delta, logprobs=logprobs)
+
+    @staticmethod
+    def _logprobs(logprobs: Sequence[pb.TokenLogprob]) -> Json:
+        return {"content": token_logprobs(logprobs), "refusal": None}
+
+
+class Completion:
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, logprobs: bool) -> None:
+        self._wants_logprobs = logprobs
+
+    def whole(self, index: int, choice: pb.Choice) -> Json:
+        return _choice(index, choice.finish_reason, text=choice.text, logprobs=self._logprobs(choice.logprobs))
+
+    def opening(self, index: int) -> None:
+        return None
+
+    def piece(self, event: pb.GenerateResponse) -> Json:
+        logprobs = self._logprobs(event.logprobs)
+        return _choice(event.choice, event.finish_reason, text=event.echo + event.text, logprobs=logprobs)
+
+    def _logprobs(self, logprobs: Sequence[pb.TokenLogprob]) -> Json | None:
+        if not self._wants_logprobs:
+            return None
+        known = [one if one.token.HasField("logprob") else None for one in logprobs]
+        return {
+            "tokens": [one.token.piece for one in logprobs],
+            "token_logprobs": [one.token.logprob if one else None for one in known],
+            # As at OpenAI, the chosen token is always listed, even if it is not among the likeliest.
+            "top_logprobs": [
+                {top.piece: top.logprob for top in (*one.top, one.token)} if one else None for one in known
+            ],
+            "text_offset": [one.text_offset for one in logprobs],
+            **({"future_entropy": traces} if any(traces := list(map(lookahead_of, logprobs))) else {}),
+        }
+
+
+ChoiceShape = Chat | Completion
+
+
+def _call(call: ToolCall) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _choice(index: int, finish_reason: pb.FinishReason.ValueType, **content: object) -> Json:
+    return {"index": index, **content, "finish_reason": _FINISH_REASONS.get(finish_reason)}
