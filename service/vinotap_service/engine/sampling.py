@@ -1,8 +1,12 @@
-"""Picks a token from a row of logits: bias and penalties, temperature, top-k, top-p, min-p, then a draw."""
+"""Picks a token from a row of logits: penalties and bias, temperature, top-k, top-p, min-p, then a draw.
+
+A new option is a field of Sampling, and a function listed under the field's name in _PROCESSORS or _FILTERS.
+"""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +14,9 @@ from numpy.typing import NDArray
 from vinotap_service.engine.logprobs import Floats, peak_of, top_indices
 
 Indices = NDArray[np.intp]
+# Given the logits, the reply's distinct tokens and their counts, returns some tokens and their new logits.
+Processor = Callable[[Floats, Indices, Floats], tuple[Indices, Floats]]
+Step = TypeVar("Step")
 
 # Dividing by less than this overflows, and would pick the likeliest token anyway.
 GREEDY_BELOW = 1e-5
@@ -28,16 +35,23 @@ class Sampling:
     seed: int | None = None
 
 
+def truncates(sampling: Sampling) -> bool:
+    return sampling.top_k > 0 or bool(_active(_FILTERS, sampling))
+
+
+def _active(chain: Mapping[str, Step], sampling: Sampling) -> list[tuple[Step, Any]]:
+    """Each function whose option is not at its default, with the option's value."""
+    return [(step, value) for name, step in chain.items() if (value := getattr(sampling, name)) != getattr(_OFF, name)]
+
+
 class Sampler:
     """The sampling state of one choice. It outlives preemption, so a recomputed sequence goes on as it would have."""
 
     def __init__(self, sampling: Sampling, prompt: list[int], choice: int) -> None:
         self._sampling = sampling
         self._random = np.random.default_rng(None if sampling.seed is None else [sampling.seed % 2**64, choice])
-        self._prompt = np.unique(prompt if sampling.repetition_penalty != 1 else []).astype(np.intp)
+        self._processors = [make(value, prompt) for make, value in _active(_PROCESSORS, sampling)]
         self._generated: Counter[int] = Counter()
-        self._biased = np.fromiter(sampling.logit_bias.keys(), np.intp)
-        self._bias = np.fromiter(sampling.logit_bias.values(), np.float32)
 
     def pick(self, logits: Floats) -> int:
         """Samples a token. Leaves `logits` as they are."""
@@ -54,18 +68,12 @@ class Sampler:
 
     def adjust(self, logits: Floats) -> Floats:
         """The logits after the penalties and the bias."""
-        sampling = self._sampling
-        penalised = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-        if not penalised and not sampling.logit_bias:
-            return logits
-        logits = logits.copy()
-        generated = np.fromiter(self._generated.keys(), np.intp)
-        if (penalty := sampling.repetition_penalty) != 1:
-            seen = np.concatenate([self._prompt, generated])
-            logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-        counts = np.fromiter(self._generated.values(), np.float32)
-        logits[generated] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-        logits[self._biased] += self._bias
+        if self._processors:
+            logits, counts = logits.copy(), np.fromiter(self._generated.values(), np.float32)
+            generated = np.fromiter(self._generated.keys(), np.intp)
+            for process in self._processors:
+                tokens, values = process(logits, generated, counts)
+                logits[tokens] = values
         return logits
 
     def draw(self, tokens: Indices | None, weights: Floats) -> int:
@@ -80,7 +88,7 @@ class Sampler:
 
 
 def _exponential_noise(tokens: Indices, key: int) -> Floats:
-    """By SplitMix64, whose nth value needs none of those before it."""
+    """Uses SplitMix64, which gives a token's noise without computing that of the tokens before it."""
     bits = tokens.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
     bits = (bits ^ bits >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ bits >> 27) * np.uint64(0x94D049BB133111EB)
@@ -95,11 +103,25 @@ def candidates(logits: Floats, sampling: Sampling) -> tuple[Indices | None, Floa
     weights = (logits if tokens is None else logits[tokens]) - peak
     weights *= np.float32(1 / sampling.temperature)
     np.exp(weights, out=weights)
-    for keep, setting, off in ((_nucleus, sampling.top_p, 1), (_above, sampling.min_p, 0)):
-        if setting != off:
-            kept = keep(weights, setting)
-            tokens, weights = kept if tokens is None else tokens[kept], weights[kept]
+    for keep, value in _active(_FILTERS, sampling):
+        kept = keep(weights, value)
+        tokens, weights = kept if tokens is None else tokens[kept], weights[kept]
     return tokens, weights
+
+
+def _repetition_penalty(penalty: float, prompt: list[int]) -> Processor:
+    prompted = np.unique(prompt).astype(np.intp)
+
+    def process(logits: Floats, generated: Indices, counts: Floats) -> tuple[Indices, Floats]:
+        seen = np.concatenate([prompted, generated])
+        return seen, np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+
+    return process
+
+
+def _logit_bias(bias: Mapping[int, float], prompt: list[int]) -> Processor:
+    tokens, values = np.fromiter(bias.keys(), np.intp), np.fromiter(bias.values(), np.float32)
+    return lambda logits, generated, counts: (tokens, logits[tokens] + values)
 
 
 def _above(weights: Floats, floor: float) -> Indices:
@@ -117,3 +139,15 @@ def _nucleus(weights: Floats, top_p: float) -> Indices:
     count = min(int(held.searchsorted(wanted)) + 1, len(heavy))
     kept: Indices = heavy[own >= descending[count - 1]]
     return kept if len(kept) == count else kept[top_indices(weights[kept], count)]  # a tie at the edge
+
+
+_OFF = Sampling()
+# Both chains run in order. A processor is made once for each choice, from its option's value and the prompt.
+_PROCESSORS: dict[str, Callable[[Any, list[int]], Processor]] = {
+    "repetition_penalty": _repetition_penalty,
+    "presence_penalty": lambda penalty, _: lambda logits, seen, counts: (seen, logits[seen] - penalty),
+    "frequency_penalty": lambda penalty, _: lambda logits, seen, counts: (seen, logits[seen] - penalty * counts),
+    "logit_bias": _logit_bias,
+}
+# A filter returns the indices of the weights that it keeps, which must be the largest.
+_FILTERS: dict[str, Callable[[Floats, Any], Indices]] = {"top_p": _nucleus, "min_p": _above}

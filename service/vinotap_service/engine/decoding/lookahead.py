@@ -10,7 +10,7 @@ import numpy as np
 from vinotap_service.engine.decoding.plain import Pick, Strategy
 from vinotap_service.engine.logprobs import Candidate, Floats, Lookahead, peak_of, top_indices
 from vinotap_service.engine.runner import Runner
-from vinotap_service.engine.sampling import GREEDY_BELOW, Sampler, Sampling, candidates
+from vinotap_service.engine.sampling import GREEDY_BELOW, Sampler, Sampling, candidates, truncates
 from vinotap_service.engine.scheduler import Scheduled, SchedulerConfig
 from vinotap_service.engine.sequence import Sequence
 
@@ -90,7 +90,7 @@ class CandidateSet:
             # Each filter keeps the likeliest few, so it is enough to know how many pass.
             tokens = top_indices(weights, params.candidates)
             tokens = tokens[(weights[tokens] > 0) & (weights[tokens] >= sampling.min_p)]
-            if sampling.top_k > 0 or sampling.top_p < 1:
+            if truncates(replace(sampling, min_p=0)):
                 tokens = tokens[: len(candidates(adjusted, sampling)[1])]
         self._weights = dict(zip(tokens.tolist(), weights[tokens].tolist(), strict=True))  # likeliest first
 
