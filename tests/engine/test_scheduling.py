@@ -1,4 +1,5 @@
 import math
+import pickle
 import queue
 import random
 import time
@@ -10,10 +11,12 @@ import pytest
 from tests.support.fake_runner import VOCABULARY, FakeRunner, HybridRunner, embeddings_of, logits_after
 from tests.support.models import new_engine, only, run_jobs
 from vinotap_service.engine.cache.group import NO_BLOCK
+from vinotap_service.engine.core import Engine
 from vinotap_service.engine.decoding.lookahead import CandidateSet, LookaheadParams
 from vinotap_service.engine.job import Failed, Finished, Job, Prompt, PromptDone, Started, Tile, Token
 from vinotap_service.engine.logprobs import score
 from vinotap_service.engine.sampling import Sampler, Sampling
+from vinotap_service.engine.scheduler import SchedulerConfig
 from vinotap_service.engine.thread import EngineThread
 
 
@@ -244,6 +247,19 @@ def test_tiles_are_encoded_once_and_one_to_a_step():
     assert len(runner.encoded) == 2
     run_jobs(engine, job([2] * 17, tiles=tiles))
     assert runner.encoded == [one for _, one in tiles]
+
+
+@pytest.mark.parametrize("cache_bytes", [0, 8, 64])
+def test_a_tile_that_spans_steps_is_encoded_once_however_small_the_cache(cache_bytes):
+    runner, one = FakeRunner(block_count=50), job([1] * 25, tiles=[(0, tile(1, 12)), (12, tile(2, 12))])
+    [updates] = run_jobs(Engine(runner, SchedulerConfig(step_tokens=5), cache_bytes), one)
+    assert runner.encoded == [tile for _, tile in one.prompt.tiles]
+    assert tokens_of(updates) == alone(one, 0)
+
+
+def test_a_job_crosses_to_another_process_as_plain_data():
+    one = job([1] * 5, tiles=[(0, tile(1))], decoding=LookaheadParams(candidates=3), variant="small")
+    assert tokens_of(run_jobs(new_engine(FakeRunner(50)), pickle.loads(pickle.dumps(one)))[0]) == alone(one, 0)
 
 
 class FaultyRunner(FakeRunner):
