@@ -360,6 +360,12 @@ def test_looking_ahead_takes_one_step_for_each_token():
     assert [len(chunks) for chunks in runner.steps] == [1] + [3] * 10
 
 
+def test_a_preempted_sequence_returns_only_when_its_branches_fit_too():
+    engine, params = new_engine(FakeRunner(block_count=5)), LookaheadParams(candidates=3, confidence_threshold=1)
+    run_jobs(engine, job([1] * 9, max_tokens=4), job([2] * 8, max_tokens=2, decoding=params))
+    assert engine.load().preemptions == 1
+
+
 def test_variants_share_no_prefix():
     engine = new_engine(FakeRunner(block_count=50))
     assert [cached_tokens(engine, job([1] * 16, variant=name)) for name in ("", "a", "a")] == [0, 0, 12]

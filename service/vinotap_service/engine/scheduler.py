@@ -106,7 +106,7 @@ class Scheduler:
                 continue
             start = sequence.cache.computed
             if not sequence.uncomputed:
-                branches = tuple(sequence.branches[:tokens_left])
+                branches = sequence.branches[:tokens_left]
                 if pacer.allows(sequence, spans + [(start, 1)] * len(branches)):
                     batch.append(Scheduled(sequence, start, start, 0, branches=branches))
                     spans, tokens_left = spans + [(start, 1)] * len(branches), tokens_left - len(branches)
@@ -133,7 +133,7 @@ class Scheduler:
         index = 0
         while index < len(self.running):
             sequence = self.running[index]
-            if sequence.cache.reserve(max(len(sequence.tokens), sequence.cache.computed + 1)):
+            if sequence.cache.reserve(len(sequence.tokens) + bool(sequence.branches)):
                 index += 1
             else:
                 self._preempt(self.running[-1])
@@ -163,7 +163,8 @@ class Scheduler:
         length = len(sequence.tokens)
         # Recompute at least two tokens: a lone one runs on another kernel, so a hit would change the logits.
         sequence.cache.resume(sequence.first_wanted if sequence.prefilled else min(sequence.first_wanted, length - 2))
-        if not sequence.cache.reserve(length):
+        # Without room for its branches, it would be recomputed and preempted again at every step.
+        if not sequence.cache.reserve(length + bool(sequence.branches)):
             sequence.cache.release()
             return False
         # A turn at least doubles the length, which bounds all recomputation by twice the final length.

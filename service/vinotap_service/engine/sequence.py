@@ -31,7 +31,7 @@ class Sequence:
         self.prompt_scores: list[Score] = []
         self.started = choice > 0  # only the first choice reports the job's start
         self.prefilled = False  # its prompt has been computed, even if it was preempted since
-        self.branches: list[int] = []  # next tokens for a step to try side by side, once all tokens are computed
+        self.branches: tuple[int, ...] = ()  # next tokens for a step to try side by side, once all tokens are computed
         self.place = (0.0, 0)  # in the queue: a time, and a ticket that breaks ties
         self.turn_ends_at = 0  # the length from which waiting sequences may preempt it
         self.served_at = 0.0  # when it last had a step, or arrived
@@ -41,7 +41,7 @@ class Sequence:
 
     def append(self, chosen: int) -> list[int]:
         """Appends a token, and then any that its grammar forces. One step computes them all."""
-        length = len(self.tokens)
+        length, self.branches = len(self.tokens), ()
         token: int | None = chosen
         while token is not None:
             self.tokens.append(token)

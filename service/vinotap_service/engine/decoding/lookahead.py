@@ -60,7 +60,7 @@ class LookaheadDecoding(Strategy):
         adjusted = sampler.adjust(sequence.allowed(row))
         options = CandidateSet(row, adjusted, job.sampling, job.decoding, sequence.generated, job.end_tokens)
         if options.branches:
-            self._pending[sequence], sequence.branches = options, options.branches
+            self._pending[sequence], sequence.branches = options, tuple(options.branches)
         else:
             yield options.choose({}, sampler)
 
