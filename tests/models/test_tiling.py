@@ -1,10 +1,12 @@
 import random
+from unittest.mock import MagicMock
 
+import numpy as np
 import pytest
 from PIL import Image
 
 from tests.support.models import VISION_MODEL, checkpoint
-from vinotap_service.models.families.smolvlm import SmolVlmTiler
+from vinotap_service.models.families.smolvlm import SmolVlm, SmolVlmTiler
 from vinotap_service.models.store.folder import ModelFolder
 
 
@@ -46,3 +48,12 @@ def test_auto_never_enlarges_and_never_passes_high(tiler):
         auto = tiler.count_tokens(width, height, "auto")
         assert auto <= 64 * max(1, width * height // 512**2)
         assert auto <= tiler.count_tokens(width, height, "high")
+
+
+def test_the_encoder_gets_the_pixel_values_that_transformers_would_give(tiler):
+    family = SmolVlm(ModelFolder(checkpoint(VISION_MODEL), VISION_MODEL), MagicMock())
+    family.encode(tile := family.sample_tile())
+    processor, [inputs] = tiler._processor, family._encoder.infer.call_args.args
+    scaled = processor.rescale(tile.pixels, processor.rescale_factor)
+    expected = processor.normalize(scaled, processor.image_mean, processor.image_std)
+    assert np.array_equal(inputs["pixel_values"][0], expected)

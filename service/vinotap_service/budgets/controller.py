@@ -36,7 +36,7 @@ class Controller:
         distance = self.output * (len(self._ranks) - 1) - self._level
         if abs(distance) > _HYSTERESIS and self._dwelt >= _DWELL_SECONDS:
             self._level, self._dwelt = self._level + (1 if distance > 0 else -1), 0
-            # The integral takes over, or the rank would come back as soon as it had helped.
+            # Move the integral to the new level, or the rank would go back up as soon as the load fell.
             self.integral = self._level / (len(self._ranks) - 1)
 
 

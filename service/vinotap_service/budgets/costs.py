@@ -1,4 +1,4 @@
-"""What a step and a picture cost, learnt while serving."""
+"""What a step and an image cost, learnt while serving."""
 
 import math
 import time
@@ -9,35 +9,35 @@ from operator import mul
 from vinotap_service.engine.pacing import Span
 from vinotap_service.engine.runner import Chunk, Runner, tables_for
 
-_PACE_RATE, _SHAPE_RATE, _PICTURE_RATE = 0.1, 0.05, 0.3
+_SLOWDOWN_RATE, _SHAPE_RATE, _IMAGE_RATE = 0.1, 0.05, 0.3
 _TYPICAL_LENGTH = 256
 _PROBES, _PROBES_OF_SEVERAL = 3, 7
 
 
 def _features(spans: Iterable[Span]) -> list[float]:
-    """A lone token, any other step, its sequences, its rows, and the attention of streams and of prompts."""
-    sequences = rows = stream_attention = prompt_attention = 0
+    """Whether a step has one row or several, its sequences, its rows, and decode and prefill attention lengths."""
+    sequences = rows = decode_attention = prefill_attention = 0
     for start, length in spans:
         sequences, rows = sequences + 1, rows + length
         if length == 1:
-            stream_attention += start
+            decode_attention += start
         else:
-            prompt_attention += length * (start + length // 2)
-    return [rows == 1, rows > 1, sequences, rows, stream_attention, prompt_attention]
+            prefill_attention += length * (start + length // 2)
+    return [rows == 1, rows > 1, sequences, rows, decode_attention, prefill_attention]
 
 
 class CostModel:
-    """Implements the engine's Costs. The engine's thread teaches it, and any thread may ask it.
+    """Implements the engine's Costs. The engine's thread updates it, and any thread may read it.
 
-    A step is a weighted sum of features, with weights for each variant, times a pace that all variants share. So when
-    the machine slows down, an idle variant does not come to look fast.
+    A step is a weighted sum of features, with weights for each variant, times a slowdown that all variants share. So
+    when the machine slows down, an idle variant does not come to look fast.
     """
 
     def __init__(self) -> None:
-        self.work_seconds = 0.0  # so far, without each step's overhead, as if all had run on the base model
+        self.work_seconds = 0.0  # total work, as if on the base model, without per-step overhead
         self._weights: dict[str, list[float]] = {}
-        self._pace = 1.0
-        self._picture_token = 0.0
+        self._slowdown = 1.0
+        self._image_token = 0.0
 
     def probe(self, runner: Runner, variants: list[str]) -> None:
         """Gives each variant its first weights. It writes to block 0, so it must come before any request."""
@@ -52,21 +52,21 @@ class CostModel:
             lone, pair, block = (best[length, variant] for length in lengths)
             row = max(block - pair, block / 4) / runner.block_size
             steps = [max(lone - row, lone / 2), max(pair - 2 * row, pair / 2)]
-            # The attention's shares are those measured on a small Llama, and learning mends them.
+            # The attention weights start as measured on a small Llama, and are then learnt.
             self._weights[variant] = [*steps, row / 4, row, row / 200, row / 1400]
 
     def step(self, variant: str, spans: Iterable[Span]) -> float:
-        return self._pace * float(sum(map(mul, self._weights.get(variant, ()), _features(spans))))
+        return self._slowdown * float(sum(map(mul, self._weights.get(variant, ()), _features(spans))))
 
     def prompt(self, variant: str, start: int, length: int, step_tokens: int) -> float:
         cuts = range(start, start + length, step_tokens)
         return sum(self.step(variant, [(cut, min(step_tokens, start + length - cut))]) for cut in cuts)
 
     def picture(self, tokens: int) -> float:
-        return self._picture_token * tokens
+        return self._image_token * tokens
 
     def summary(self, variant: str) -> tuple[float, float]:
-        """The seconds of one stream's token, and of one token of a prompt."""
+        """The seconds per token of one sequence's decode, and of a prefill."""
         return self.step(variant, [(_TYPICAL_LENGTH, 1)]), self.step(variant, [(0, _TYPICAL_LENGTH)]) / _TYPICAL_LENGTH
 
     def observe_step(self, variant: str, spans: list[Span], seconds: float) -> None:
@@ -74,15 +74,17 @@ class CostModel:
             return
         features, weights, predicted = _features(spans), self._weights[variant], self.step(variant, spans)
         surprise = min(max(seconds / predicted, 0.5), 2) - 1  # bounded, since one stall says little
-        # Each weight takes the blame by its share of the prediction, so none can turn negative.
-        shares = [self._pace * weight * feature / predicted for weight, feature in zip(weights, features, strict=True)]
+        # Each weight is corrected by its share of the prediction, so none can turn negative.
+        shares = [
+            self._slowdown * weight * feature / predicted for weight, feature in zip(weights, features, strict=True)
+        ]
         self._weights[variant] = [
             w * (1 + _SHAPE_RATE * share * surprise) for w, share in zip(weights, shares, strict=True)
         ]
-        self._pace *= 1 + _PACE_RATE * surprise
-        self.work_seconds += self._pace * sum(map(mul, self._weights[""][2:], features[2:]))
+        self._slowdown *= 1 + _SLOWDOWN_RATE * surprise
+        self.work_seconds += self._slowdown * sum(map(mul, self._weights[""][2:], features[2:]))
 
     def observe_picture(self, tokens: int, seconds: float) -> None:
-        known = self._picture_token or seconds / tokens
-        self._picture_token = known + _PICTURE_RATE * (seconds / tokens - known)
+        known = self._image_token or seconds / tokens
+        self._image_token = known + _IMAGE_RATE * (seconds / tokens - known)
         self.work_seconds += seconds

@@ -16,7 +16,7 @@ class Work:
     job: Job
     computed: int
     picture_tokens: int  # not yet encoded
-    ahead: bool = False  # of the job that is being forecast
+    ahead: bool = False  # queued before the job that is being forecast
 
     @property
     def tokens_left(self) -> int:
@@ -35,30 +35,30 @@ class Forecast:
     first_token: float
     per_token: float
     total: float
-    machine: float  # what it adds to all the work, its own and that which it slows
+    machine: float  # the compute time that it adds, including its slowing of other jobs
 
 
 def forecast(own: list[Work], others: list[Work], costs: CostModel, step_tokens: int) -> Forecast:
-    def reading(work: Work) -> float:
+    def prefill(work: Work) -> float:
         length = max(len(work.job.prompt.tokens) - work.computed, 0)
         return costs.prompt(work.job.variant, work.computed, length, step_tokens) + costs.picture(work.picture_tokens)
 
     ahead = [work for work in others if work.ahead]
-    # A prompt may have to wait for the replies that are due before it, but not past their time or its own patience.
+    # A prefill waits for replies with earlier deadlines, at most until those, or PROMPT_PATIENCE for each step.
     steps = sum(len(work.job.prompt.tiles) + 1 + len(work.job.prompt.tokens) // step_tokens for work in own)
     turn, now = _round(ahead, costs), time.monotonic()
     waits = [min(work.tokens_left * turn, work.job.due - now) for work in ahead if work.job.due]
-    shielded = min(max([0, *waits]), steps * PROMPT_PATIENCE)
-    own_reading = sum(map(reading, own))
-    first_token = sum(map(reading, ahead)) + shielded + own_reading
+    held_back = min(max([0, *waits]), steps * PROMPT_PATIENCE)
+    own_prefill = sum(map(prefill, own))
+    first_token = sum(map(prefill, ahead)) + held_back + own_prefill
     tokens, per_token = max(work.tokens_left for work in own), _round(own + others, costs)
     shared = min(tokens, max((work.tokens_left for work in others), default=0))
-    writing = shared * (per_token - _round(others, costs)) + (tokens - shared) * _round(own, costs)
-    return Forecast(first_token, per_token, first_token + (tokens - 1) * per_token, own_reading + writing)
+    decode = shared * (per_token - _round(others, costs)) + (tokens - shared) * _round(own, costs)
+    return Forecast(first_token, per_token, first_token + (tokens - 1) * per_token, own_prefill + decode)
 
 
 def _round(works: list[Work], costs: CostModel) -> float:
-    """The time for each to get a token. Variants cannot share a step, so each pays for one of its own."""
+    """The seconds for each job to decode one token. Variants cannot share a step, so each pays for one of its own."""
     spans: dict[str, list[Span]] = defaultdict(list)
     for work in works:
         spans[work.job.variant] += work.spans

@@ -26,7 +26,7 @@ Samples = Iterator[tuple[Sequence, Iterable[Pick]]]
 
 @dataclass(frozen=True, slots=True)
 class Load:
-    running: Mapping[Job, int]  # each with the tokens that are computed
+    running: Mapping[Job, int]  # each with its number of computed tokens
     blocks_used: int
     blocks_total: int
     preemptions: int
@@ -57,7 +57,7 @@ class Engine:
         return Load(running, self._pools[0].used, self._pools[0].total, self._scheduler.preemptions)
 
     def cached(self, job: Job, computed: int | None) -> tuple[int, int]:
-        """A hint: the prompt's tokens that need no computing, and the tokens of its tiles that need encoding."""
+        """Estimates how many of the prompt's tokens are cached, and how many image tokens still need encoding."""
         tokens = job.prompt.tokens
         if computed is None:
             limit = 0 if job.score_prompt else len(tokens) - 1

@@ -15,7 +15,7 @@ Finish = Literal["stop", "length"]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Tile:
-    """A part of a picture that is encoded at once, and whose embeddings take the place of `length` tokens."""
+    """A part of an image that is encoded at once, and whose embeddings take the place of `length` tokens."""
 
     key: bytes  # a hash of all that the encoder is given
     length: int

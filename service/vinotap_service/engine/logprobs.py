@@ -9,7 +9,7 @@ Floats = NDArray[np.float32]
 
 # JSON has no infinity. OpenAI reports this for a token that cannot occur.
 LOWEST_LOGPROB = -9999.0
-_STRETCHES = 128
+_SEGMENTS = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,9 +47,9 @@ def top_indices(values: Floats, count: int) -> NDArray[np.intp]:
     count = min(count, len(values))
     if count == 0:
         return np.empty(0, np.intp)
-    # The best of `count` stretches are `count` values, so the least of them is a floor that rules most others out.
-    stretches = max(count, min(len(values), _STRETCHES))
-    peaks = values[: len(values) - len(values) % stretches].reshape(stretches, -1).max(axis=1)
+    # The `count`th largest of the segments' maxima is a lower bound for the result, and rules most values out.
+    segments = max(count, min(len(values), _SEGMENTS))
+    peaks = values[: len(values) - len(values) % segments].reshape(segments, -1).max(axis=1)
     near = np.flatnonzero(~(values < np.partition(peaks, -count)[-count]))
     best = near[np.sort(np.argpartition(values[near], -count)[-count:])]
     return best[np.argsort(-values[best], kind="stable")]

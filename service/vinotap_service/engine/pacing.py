@@ -41,14 +41,14 @@ class Pacer:
         self._now = now
         self._deadlines = [deadline for one in running for deadline in self._deadlines_of(one, running)]
 
-    def allows(self, sequence: Sequence, spans: list[Span], picture_tokens: int = 0) -> bool:
+    def allows(self, sequence: Sequence, spans: list[Span], image_tokens: int = 0) -> bool:
         """Whether a step of these spans, the last of them the sequence's, meets the others' deadlines."""
         if not (self._costs and self._deadlines):
             return True
         if self._now - sequence.served_at > (_DECODE_PATIENCE if sequence.is_decoding else PROMPT_PATIENCE):
             return True
         variant = sequence.job.variant
-        seconds = self._costs.step(variant, spans) + self._costs.picture(picture_tokens)
+        seconds = self._costs.step(variant, spans) + self._costs.picture(image_tokens)
         return all(
             seconds + (deadline.own_step if deadline.holder.job.variant != variant else 0) <= deadline.seconds
             for deadline in self._deadlines

@@ -18,7 +18,7 @@ class Chunk:
     start: int  # the position of the first token; all before it are in the cache
     tables: list[list[int]]  # a block table for each cache group, which may reach past these tokens
     logit_rows: int  # how many of the last tokens need logits
-    # Picture embeddings, [rows, hidden], each replacing the tokens from an offset into `tokens`.
+    # Image embeddings, [rows, hidden], each replacing the tokens from an offset into `tokens`.
     embeddings: list[tuple[int, Floats]] = field(default_factory=list)
     drafted: int = 0  # how many of the last tokens are a draft
     variant: str = ""  # the same for all chunks of a step

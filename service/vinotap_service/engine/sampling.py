@@ -59,7 +59,7 @@ class Sampler:
         if self._sampling.temperature >= GREEDY_BELOW:
             return self.draw(*candidates(adjusted, self._sampling))
         token = int(adjusted.argmax())
-        peak_of(adjusted[token : token + 1])  # argmax prefers NaN
+        peak_of(adjusted[token : token + 1])  # raises if the logits have a NaN, which argmax would pick
         return token
 
     def count(self, token: int) -> None:

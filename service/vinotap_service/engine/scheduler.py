@@ -63,7 +63,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         sequence.served_at = now = time.monotonic()
-        queue_by = math.inf if sequence.prefilled else sequence.job.queue_by  # one that yields goes to the very back
+        queue_by = math.inf if sequence.prefilled else sequence.job.queue_by  # one that yielded its turn goes last
         sequence.place = min(queue_by, now + QUEUE_PATIENCE_SECONDS), next(self._tickets)
         _insert(self.waiting, sequence)
 
@@ -114,11 +114,11 @@ class Scheduler:
             # Deep in a prompt each token costs more, so chunks shrink to keep decode latency steady.
             affordable = math.ceil(tokens_left / (1 + start / _DOUBLING_DEPTH)) if any_decode else tokens_left
             for length in _halvings(min(sequence.uncomputed, affordable)):
-                end, picture_tokens = self._cut(sequence, start + length, may_encode)
-                if end > start and pacer.allows(sequence, [*spans, (start, end - start)], picture_tokens):
+                end, image_tokens = self._cut(sequence, start + length, may_encode)
+                if end > start and pacer.allows(sequence, [*spans, (start, end - start)], image_tokens):
                     batch.append(Scheduled(sequence, start, end, max(0, end - max(start, sequence.first_wanted))))
                     spans.append((start, end - start))
-                    tokens_left, may_encode = tokens_left - (end - start), may_encode and not picture_tokens
+                    tokens_left, may_encode = tokens_left - (end - start), may_encode and not image_tokens
                     break
         return batch
 

@@ -1,4 +1,4 @@
-"""Encoded picture tiles, cached by content."""
+"""Encoded image tiles, cached by content."""
 
 import threading
 import time

@@ -1,4 +1,4 @@
-"""Gemma 4: a picture is one tile, scaled to a budget of soft tokens, and each layer has an embedding of its own."""
+"""Gemma 4: an image is one tile, scaled to a budget of soft tokens, and each layer has an embedding of its own."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -70,18 +70,18 @@ class Gemma4(VisionFamily):
     def repair_paged(self, graph: "ov.Model") -> None:
         from openvino import opset13 as ops
 
-        # A picture attends to itself both ways in the sliding layers only, but for some exports the transformation
-        # lets it in all.
+        # An image's attention is bidirectional only in sliding-window layers, but for some exports the paged
+        # transformation makes it so in every layer.
         for node in graph.get_ops() if self._bidirectional else ():
             if node.get_type_name() == "PagedAttentionExtension" and _is_zero(node.input_value(_SLIDING_WINDOW)):
                 node.input(_TOKEN_TYPES).replace_source_output(ops.constant(np.empty(0, np.int32)).output(0))
 
-    def embed(self, tokens: NDArray[np.int64], pictures: list[tuple[int, Floats]]) -> dict[str, NDArray[Any]]:
-        inputs = super().embed(tokens, pictures)
+    def embed(self, tokens: NDArray[np.int64], images: list[tuple[int, Floats]]) -> dict[str, NDArray[Any]]:
+        inputs = super().embed(tokens, images)
         inputs["per_layer_inputs"] = self._per_layer.infer([tokens[None]])[0][0][:, None]  # [tokens, 1, layers, width]
         if self._bidirectional:
             inputs["token_type_ids"] = types = np.zeros((len(tokens), 1), np.int64)
-            for offset, rows in pictures:
+            for offset, rows in images:
                 types[offset : offset + len(rows)] = 1
         return inputs
 

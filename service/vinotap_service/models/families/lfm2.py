@@ -1,4 +1,4 @@
-"""LFM2: most layers are short convolutions, whose state is kept as recurrent.py describes."""
+"""LFM2: most layers are short convolutions, whose state is in the recurrent cache group."""
 
 from typing import TYPE_CHECKING, Any
 

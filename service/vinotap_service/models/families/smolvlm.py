@@ -1,4 +1,4 @@
-"""SmolVLM (Idefics3): a picture is a grid of square tiles, followed by an overview of the same size."""
+"""SmolVLM (Idefics3): an image is a grid of square tiles, followed by an overview of the same size."""
 
 import math
 from typing import TYPE_CHECKING, Any
@@ -56,7 +56,7 @@ class SmolVlmTiler:
         return Layout(text, [(np.ascontiguousarray(tile), self._tile_tokens) for tile in cut["pixel_values"][0]])
 
     def _longest_edge(self, width: int, height: int, detail: Detail) -> int | None:
-        """What the picture is scaled to before it is cut, or None for one tile."""
+        """What the image is scaled to before it is cut, or None for one tile."""
         high: int = self._processor.size["longest_edge"]
         if detail != "auto":
             return high if detail == "high" else None

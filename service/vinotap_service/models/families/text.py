@@ -39,10 +39,10 @@ class TextFamily:
         """Adjusts optimum-intel, in a process that has torch."""
 
     def repair_paged(self, graph: "ov.Model") -> None:
-        """Mends what the transformation to paged attention gets wrong."""
+        """Repairs what the transformation to paged attention gets wrong."""
 
-    def embed(self, tokens: NDArray[np.int64], pictures: list[tuple[int, Floats]]) -> dict[str, NDArray[Any]]:
-        """The language graph's inputs, a row for each token. Each picture's rows replace those from its offset."""
+    def embed(self, tokens: NDArray[np.int64], images: list[tuple[int, Floats]]) -> dict[str, NDArray[Any]]:
+        """The language graph's inputs, a row for each token. Each image's rows replace those from its offset."""
         return {"input_ids": tokens}
 
     def position_ids(self, chunks: list[Chunk]) -> NDArray[np.int64]:
@@ -68,9 +68,9 @@ class VisionFamily(TextFamily):
         self._embedder = compiler.compile("openvino_text_embeddings_model.xml").create_infer_request()
         self._encoder = compiler.compile("openvino_vision_embeddings_model.xml").create_infer_request()
 
-    def embed(self, tokens: NDArray[np.int64], pictures: list[tuple[int, Floats]]) -> dict[str, NDArray[Any]]:
+    def embed(self, tokens: NDArray[np.int64], images: list[tuple[int, Floats]]) -> dict[str, NDArray[Any]]:
         embeddings = self._embedder.infer([tokens[None]])[0][0]  # [tokens, hidden]
-        for offset, rows in pictures:
+        for offset, rows in images:
             embeddings[offset : offset + len(rows)] = rows
         return {"inputs_embeds": embeddings}
 

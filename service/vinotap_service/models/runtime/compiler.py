@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 
 _EDITS_VERSION = 2  # raise it with any change to how graphs are edited
 _SMALL_BYTES = 512 * MIB
-# Each new number of rows in a step takes 1.2 MB in two caches, whose defaults let memory creep up for thousands of
-# requests. OpenVINO's is the larger and is quickly refilled from oneDNN's, which holds the compiled kernels.
+# OpenVINO and oneDNN cache kernels for each batch size, 1.2 MB together, so by default memory grows for thousands of
+# requests. OpenVINO's cache gets the lower limit: its entries are larger, and quick to rebuild from oneDNN's.
 _OPENVINO_CACHE_ENTRIES, _ONEDNN_CACHE_ENTRIES = "32", "160"
 
 
@@ -63,7 +63,7 @@ class Compiler:
         return self.core.compile_model(graph, self.device, self._config)
 
     def is_small(self, filename: str | Path) -> bool:
-        """Whether starting a step's operations takes much of its time, and a copy of the weights little memory."""
+        """True on a CPU under 512 MiB. Per-operation overhead dominates such steps, so a second graph pays off."""
         return self.device == "CPU" and (self._folder / filename).with_suffix(".bin").stat().st_size < _SMALL_BYTES
 
     def _entry(self, path: Path, graph: ov.Model) -> Path:
@@ -78,7 +78,7 @@ def graph_identity(path: Path) -> object:
 
 
 def bound_kernel_cache(options: ModelOptions) -> None:
-    """oneDNN reads this once, so call it before compiling. It would bind a GPU too, whose kernels are slow to build."""
+    """Limits oneDNN's kernel cache, unless on a GPU, where kernels are slow to rebuild. Call it before compiling."""
     if options.device == "CPU" or not any(name.startswith("GPU") for name in ov.Core().available_devices):
         os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", _ONEDNN_CACHE_ENTRIES)
 

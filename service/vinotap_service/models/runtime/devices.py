@@ -15,14 +15,14 @@ log = logging.getLogger(__name__)
 
 _TRIAL_TOKENS = 6
 _NEAR_TIE = 0.5  # in logits: a lower precision may pick the other of two tokens this close
-_PICTURE_ERROR = 0.25  # relative
+_IMAGE_ERROR = 0.25  # relative
 
 
 @dataclass(frozen=True, slots=True)
 class _Trial:
     tokens: list[int]
     logits: Floats  # a row for each token
-    picture: Floats | None
+    image: Floats | None
 
 
 def open_on_best_device(
@@ -79,6 +79,6 @@ def _agree(trial: _Trial, reference: _Trial) -> bool:
     picks = np.take_along_axis(reference.logits, trial.logits.argmax(axis=1, keepdims=True), axis=1)[:, 0]
     if not np.isfinite(trial.logits).all() or (reference.logits.max(axis=1) - picks > _NEAR_TIE).any():
         return False
-    if trial.picture is None or reference.picture is None:
+    if trial.image is None or reference.image is None:
         return True
-    return bool(np.linalg.norm(trial.picture - reference.picture) <= _PICTURE_ERROR * np.linalg.norm(reference.picture))
+    return bool(np.linalg.norm(trial.image - reference.image) <= _IMAGE_ERROR * np.linalg.norm(reference.image))

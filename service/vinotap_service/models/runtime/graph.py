@@ -27,7 +27,7 @@ def read_graph(core: ov.Core, path: Path) -> ov.Model:
 
 @dataclass(frozen=True, slots=True)
 class Weights:
-    format: str  # that of most of the language graph's, which for ready IR no flag can tell
+    format: str  # the language graph's commonest type; --weights does not apply to ready IR
     count: int
 
 

@@ -7,12 +7,12 @@ import numpy as np
 import openvino as ov
 from openvino import opset13 as ops
 
-# What stands between a stored weight and its multiplication. Each treats the weight's rows apart.
+# The operations that decompress a stored weight. Each works row by row, so stacking rows is safe.
 _DECOMPRESSION = {"Convert", "Subtract", "Multiply"}
 
 
 def join_projections(graph: ov.Model) -> None:
-    """The results are the same. With few rows, much of a step goes to starting operations, and this saves some."""
+    """The results are the same. Fewer operations mean less per-operation overhead, which dominates small steps."""
     siblings: dict[object, list[ov.Node]] = defaultdict(list)
     for node in graph.get_ordered_ops():
         if node.get_type_name() == "MatMul" and (recipe := _recipe(node)):
@@ -52,7 +52,7 @@ def _weight_ports(port: ov.Input) -> Iterator[ov.Input]:
 
 
 def _join(projections: list[ov.Node]) -> None:
-    """Grows the first one's weights in place, so that its nodes keep the marks that keep them compressed."""
+    """Reuses the first one's nodes, whose runtime attributes stop OpenVINO from decompressing the weights."""
     widths = [projection.get_input_partial_shape(1)[0].get_length() for projection in projections]
     readers = [projection.output(0).get_target_inputs() for projection in projections]
     all_ports = [list(_weight_ports(projection.input(1))) for projection in projections]

@@ -44,7 +44,7 @@ def _require(needed: int, task: str, advice: str) -> None:
 
 
 def give_back() -> None:
-    """Returns what loading left behind: freed heap, and the pages of weight files that OpenVINO has repacked."""
+    """Returns memory to the system after loading: freed heap, and the mapped weights that OpenVINO has repacked."""
     if sys.platform == "linux":
         libc = ctypes.CDLL(None)
         for line in Path("/proc/self/maps").read_text().splitlines():

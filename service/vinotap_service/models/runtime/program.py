@@ -18,7 +18,7 @@ Inputs = dict[str, NDArray[Any]]
 
 
 class Program:
-    """For a small model, also a second graph for one token alone: fixed shapes spare a sixth of that step."""
+    """A small model gets a second graph with static shapes, which makes one-token steps a sixth faster."""
 
     def __init__(self, family: TextFamily, compiler: Compiler, filename: str | Path) -> None:
         self._compiler = compiler
@@ -51,7 +51,7 @@ class Program:
         request = self._lone if alone and self._lone else self._request
         for name, value in inputs.items():
             request.set_tensor(name, ov.Tensor(value))
-        # Unlike `infer`, this leaves the logits where they are.
+        # Unlike `infer`, this does not copy the logits.
         request.start_async()
         request.wait()
         logits: Floats = request.get_output_tensor(0).data

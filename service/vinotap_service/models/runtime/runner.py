@@ -73,13 +73,13 @@ class PagedRunner:
         begins = [0, *accumulate(len(chunk.tokens) for chunk in chunks)]
         rows = (range(end - chunk.logit_rows, end) for chunk, end in zip(chunks, begins[1:], strict=True))
         tokens = np.fromiter(chain.from_iterable(chunk.tokens for chunk in chunks), np.int64)
-        pictures = [
+        images = [
             (begin + offset, embeddings)
             for chunk, begin in zip(chunks, begins, strict=False)
             for offset, embeddings in chunk.embeddings
         ]
         return {
-            **self._family.embed(tokens, pictures),
+            **self._family.embed(tokens, images),
             **(self._slots.inputs(chunks) if self._slots else {}),
             "position_ids": self._family.position_ids(chunks),
             **self._attention_inputs(chunks),
@@ -88,10 +88,10 @@ class PagedRunner:
         }
 
     def _attention_inputs(self, chunks: list[Chunk]) -> Inputs:
-        """Keeps each token of a reply on one of the CPU's three attention kernels, whatever shares its step.
+        """Makes every decode use the same one of the CPU's three attention kernels, whatever shares its step.
 
-        They differ in their last bits, which 8-bit activations can blow up into another token. One is for chunks of
-        several tokens, so drafts go in token by token. One is for fewer sequences than threads, so empty ones pad.
+        The kernels round differently, which with 8-bit activations can change a token. Splitting drafts into tokens
+        avoids the prefill kernel, and padding with empty sequences avoids that for fewer sequences than threads.
         """
         spans: list[tuple[int, int, list[int]]] = []
         for chunk in chunks:
@@ -109,7 +109,7 @@ class PagedRunner:
         }
 
     def keep(self, chunk: Chunk, count: int) -> None:
-        # The keys and values of wrong guesses are simply written over.
+        # Attention needs nothing: the keys and values of rejected tokens are overwritten later.
         if self._slots:
             for source, target in self._slots.copies_to_keep(chunk, count):
                 self.copy_block(self._slots.group, source, target)

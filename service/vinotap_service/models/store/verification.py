@@ -1,4 +1,4 @@
-"""Compares a model's paged graph with its stateful one. The transformation between them can go wrong in silence."""
+"""Compares a model's paged graph with its stateful one. The transformation between them can fail silently."""
 
 import logging
 from dataclasses import replace
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 # Without the roundings that differ between the two graphs, any real fault stands far above the noise.
 EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
 _TOLERANCE = 0.02  # of the logits' standard deviation
-_LENGTH, _CUT, _PICTURE = 44, 37, range(5, 17)
+_LENGTH, _CUT, _IMAGE = 44, 37, range(5, 17)
 
 
 def find_disagreement(folder: ModelFolder, kind: type[TextFamily], options: ModelOptions, report: Report) -> str:
@@ -59,22 +59,22 @@ def _compare(folder: ModelFolder, kind: type[TextFamily], options: ModelOptions)
     family = kind(folder, compiler)
     rng = np.random.default_rng(0)
     tokens, other = rng.integers(10, min(1000, folder.text_config["vocab_size"]), (2, _LENGTH))
-    pictures = []
+    images = []
     if family.image_tokens:
-        pictures = [(_PICTURE.start, family.embed(other[: len(_PICTURE)], [])["inputs_embeds"])]
-        tokens[_PICTURE] = family.image_tokens.placeholder
+        images = [(_IMAGE.start, family.embed(other[: len(_IMAGE)], [])["inputs_embeds"])]
+        tokens[_IMAGE] = family.image_tokens.placeholder
     graph = read_graph(compiler.core, folder.path / family.language_graph)
     if not graph.get_sinks():
         return "its IR is not stateful"
-    expected = run_stateful(compiler.compile_uncached(graph), family.embed(tokens, pictures), _LENGTH)[0][0, -1]
+    expected = run_stateful(compiler.compile_uncached(graph), family.embed(tokens, images), _LENGTH)[0][0, -1]
     del graph
     runner = PagedRunner(family, compiler, lambda block_bytes, block_size: 4, tuned=False)
     # Two sequences, in two steps, across a block's end: one sequence alone would hide wrong positions.
     ours, theirs = tokens.tolist(), other.tolist()
     our_blocks, their_blocks = tables_for(runner, [2, 0]), tables_for(runner, [3, 1])
-    runner.run([Chunk(theirs[:7], 0, their_blocks, 0), Chunk(ours[:_CUT], 0, our_blocks, 0, pictures)])
+    runner.run([Chunk(theirs[:7], 0, their_blocks, 0), Chunk(ours[:_CUT], 0, our_blocks, 0, images)])
     logits = runner.run([Chunk(theirs[7:], 7, their_blocks, 0), Chunk(ours[_CUT:], _CUT, our_blocks, _LENGTH - _CUT)])
-    encode_sample(runner)  # or a fault in the encoder would wait for the first caller
+    encode_sample(runner)  # so that a broken vision encoder fails here, not in a request
     error_share = float(np.abs(logits[-1] - expected).max() / expected.std())
     log.debug("The paged graph differs from the stateful one by %.2g of the logits' spread", error_share)
     return "" if error_share <= _TOLERANCE else "its paged graph disagrees with its stateful one"

@@ -70,7 +70,7 @@ class Ranks:
         return record
 
     def figures(self, ranks: list[int]) -> dict[int, Figures]:
-        """Those of the full rank were measured beside the first of `ranks`."""
+        """The full rank's figures are those measured beside the first of `ranks`."""
         full = {FULL_RANK: Figures(**self.record(ranks[0])["full"])}
         return full | {rank: Figures(**self.record(rank)["own"]) for rank in ranks}
 
@@ -105,7 +105,7 @@ class Ranks:
         """XᵀX of each layer's inner activations, for as many layers in a pass as fit in memory."""
         compiler = Compiler(ov.Core(), self._folder.path, "CPU", replace(self._options, ov_config=EXACT), cached=False)
         family: TextFamily = family_of(self._folder)(self._folder, compiler)
-        inputs = [family.embed(np.array(one.tokens), _pictures(one, runner)) for one in prompts]
+        inputs = [family.embed(np.array(one.tokens), _images(one, runner)) for one in prompts]
         widths = [layer.width for layer in reduction.feed_forwards(read_graph(compiler.core, self._path))]
         at_once = max(1, resources.available_memory() // 4 // (8 * max(widths) ** 2))
         for first in range(0, len(widths), at_once):
@@ -124,12 +124,12 @@ class Ranks:
         return self._options.cache_dir / "ranks" / entry_name(f"{self._folder.name}-{rank}", graph_identity(self._path))
 
 
-def _pictures(prompt: Prompt, runner: PagedRunner) -> list[tuple[int, Floats]]:
+def _images(prompt: Prompt, runner: PagedRunner) -> list[tuple[int, Floats]]:
     return [(at, runner.encode(tile).copy()) for at, tile in prompt.tiles]
 
 
 def _measure(runner: PagedRunner, rank: int, prompts: list[Prompt]) -> list[Figures]:
-    """Of the full rank and of `rank`, taking turns."""
+    """Measures the full rank and `rank` in turns, so that both see the same machine load."""
     both, blocks = (FULL_RANK, rank), tables_for(runner, list(range(runner.block_count)))
     logprobs, best, seconds = ({one: list[float]() for one in both} for _ in range(3))
     for prompt in prompts:

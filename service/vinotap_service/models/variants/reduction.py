@@ -78,7 +78,7 @@ def _write_weight(projection: ov.Node, weight: Floats) -> None:
     port = _stored_port(projection)
     stored = port.get_source_output().get_node()
     kind = stored.get_element_type()
-    if kind.is_real():  # the conversions above it keep their marks, and so keep it compressed
+    if kind.is_real():  # keep its Convert nodes, whose attributes keep it compressed
         port.replace_source_output(ops.constant(weight, kind).output(0))
         return
     rows, columns = weight.shape

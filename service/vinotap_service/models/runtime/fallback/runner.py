@@ -80,7 +80,7 @@ class FallbackRunner:
         try:
             return str(self._call("expand", Image.fromarray(pixels)))
         except RuntimeError as error:
-            raise RequestError(Reason.INVALID_IMAGE, f"The model's processor refused a picture: {error}.") from None
+            raise RequestError(Reason.INVALID_IMAGE, f"The model's processor refused an image: {error}.") from None
 
     def _start_worker(self) -> Any:
         self._pipe, theirs = multiprocessing.Pipe()

@@ -31,7 +31,7 @@ class Worker:
         self._parent = parent
 
     def load(self, folder: ModelFolder, device: str, config: dict[str, str]) -> tuple[int, str, int]:
-        """Returns the width of the logits, and the text and the token that stand for a picture."""
+        """Returns the width of the logits, and the text and the token that stand for an image."""
         from optimum.intel import OVModelForCausalLM, OVModelForVisualCausalLM
         from transformers import AutoProcessor
 
@@ -53,7 +53,7 @@ class Worker:
         return self._model.config.get_text_config().vocab_size, self._marker, self._placeholder
 
     def expand(self, image: Image.Image) -> str:
-        """What the processor writes in the place of a picture's marker."""
+        """What the processor writes in the place of an image's marker."""
         inputs = self._processor(text=[self._marker], images=[image], add_special_tokens=False)
         return str(self._processor.tokenizer.decode(inputs["input_ids"][0]))
 
