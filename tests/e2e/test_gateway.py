@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 
 import pytest
 from jsonschema import ValidationError
@@ -214,6 +215,9 @@ def test_health_version_and_pool(text_server):
     [replica] = text_server.http.get("/pool/status").json()["replicas"]
     assert replica.pop("pid") in [process.pid for process in text_server.processes()]
     assert replica.pop("kv_blocks_total") >= 8192 // 32
+    [model] = replica.pop("models")
+    assert (model["name"], model["state"], model["running"]) == (TEXT_MODEL, "ready", 0)
+    assert health["models"] == [{"name": TEXT_MODEL, "state": "ready", "detail": None}]
     assert replica == {"address": text_server.target, "ready": True, "running": 0, "waiting": 0, "kv_blocks_used": 0}
 
 
@@ -235,15 +239,18 @@ def test_unknown_routes_and_methods_get_openais_error_shape(text_server):
 def test_metrics_count_what_happened(text_server):
     def scrape():
         families = text_string_to_metric_families(text_server.http.get("/metrics").text)
-        samples = (sample for family in families for sample in family.samples)
-        return {(one.name.removeprefix("vinotap_"), *one.labels.values()): one.value for one in samples}
+        totals = Counter()  # over all models
+        for one in (sample for family in families for sample in family.samples):
+            labels = (value for name, value in one.labels.items() if name != "model")
+            totals[one.name.removeprefix("vinotap_"), *labels] += one.value
+        return totals
 
     before = scrape()
     usage = text_server.http.post(CHAT, json=HELLO).json()["usage"]
     text_server.http.post(CHAT, json={**HELLO, "n": 0})
     text_server.http.get("/made/up/path")
     after = scrape()
-    grown = {key: value - before.get(key, 0) for key, value in after.items()}
+    grown = Counter({key: value - before[key] for key, value in after.items()})
     assert grown["prompt_tokens_total",] == usage["prompt_tokens"]
     assert grown["cached_tokens_total",] == usage["prompt_tokens_details"]["cached_tokens"]
     assert (grown["generated_tokens_total",], grown["per_token_seconds_count",], grown["errors_total",]) == (3, 2, 0)

@@ -46,5 +46,15 @@ def find(name: str, models: Sequence[HostedModel]) -> HostedModel:
     return next(hosted for hosted in models if known in names_of(hosted))
 
 
+def is_loaded(hosted: HostedModel) -> bool:
+    return hosted.state in (status_pb2.MODEL_STATE_READY, status_pb2.MODEL_STATE_DRAINING)
+
+
+def state_name(hosted: HostedModel) -> str:
+    """The state as a word such as "ready", or "unavailable" if it is not known."""
+    is_known = hosted.state and hosted.state in status_pb2.ModelState.values()
+    return status_pb2.ModelState.Name(hosted.state).removeprefix("MODEL_STATE_").lower() if is_known else "unavailable"
+
+
 def are_several(models: Sequence[HostedModel]) -> bool:
     return len({hosted.model.id for hosted in models}) > 1

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from grpc import StatusCode
 from starlette.requests import HTTPConnection
 
-from vinotap import AsyncClient, VinotapError
+from vinotap import AsyncClient, VinotapError, names
 from vinotap.v1 import budget_pb2
 from vinotap.v1.generation_pb2 import GenerateRequest
 from vinotap.v1.status_pb2 import Model
@@ -37,10 +37,17 @@ def client_of(request: HTTPConnection) -> AsyncClient:
     return client.with_metadata(request.state.metadata)
 
 
-async def model_of(request: HTTPConnection, name: str = "") -> Model:
-    """With one model loaded, every name that is not listed means that one."""
-    models = await client_of(request).models()
-    return next((model for model in models if model.id == name), models[0])
+async def model_of(request: HTTPConnection, name: str, load: bool = False) -> Model:
+    """The model that a request with this name gets. One that was never loaded has only its id, unless `load` is set."""
+    client = client_of(request)
+    listed = {model.id: model for model in await client.models()}
+    if name not in listed:
+        found = names.find(name, served := await client.served_models()).model.id
+        name = next(one for one in (found + names.split(name, served)[1], found) if one in listed)
+    if load and not listed[name].context_length:
+        await client.tokenize("a", model=name)  # unlike LoadModel, this needs no operator's key
+        return await model_of(request, name)
+    return listed[name]
 
 
 def options_of(request: HTTPConnection) -> GatewayOptions:
@@ -48,8 +55,10 @@ def options_of(request: HTTPConnection) -> GatewayOptions:
     return options
 
 
-async def ask_each(client: AsyncClient, ask: Callable[..., Awaitable[Answer]]) -> dict[str, Answer | None]:
-    """Calls a method on every replica, by address. None stands for one that did not answer."""
+async def ask_each(
+    client: AsyncClient, ask: Callable[..., Awaitable[Answer]], model: str | None = None
+) -> dict[str, Answer | None]:
+    """Calls a method on every replica, or on those with `model`. Gives each address's answer, or None for none."""
 
     async def answer_of(replica: AsyncClient) -> Answer | None:
         try:
@@ -59,7 +68,7 @@ async def ask_each(client: AsyncClient, ask: Callable[..., Awaitable[Answer]]) -
                 raise
             return None
 
-    replicas = await client.replicas()
+    replicas = await client.replicas(model)
     return dict(zip((one.target for one in replicas), await asyncio.gather(*map(answer_of, replicas)), strict=True))
 
 

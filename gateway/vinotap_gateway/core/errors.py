@@ -15,6 +15,7 @@ _STATUSES = {
     StatusCode.RESOURCE_EXHAUSTED: 429,
     StatusCode.UNAVAILABLE: 503,
     StatusCode.UNAUTHENTICATED: 401,
+    StatusCode.PERMISSION_DENIED: 403,
     StatusCode.NOT_FOUND: 404,
     StatusCode.ABORTED: 409,
     StatusCode.DEADLINE_EXCEEDED: 504,

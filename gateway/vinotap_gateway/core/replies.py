@@ -54,9 +54,9 @@ def describe_model(model: Model) -> Json:
         "object": "model",
         "created": model.created,
         "owned_by": "vinotap",
-        "context_length": model.context_length,
+        "context_length": model.context_length or None,  # unknown until its first load
     }
 
 
 def parameter_size(model: Model) -> str:
-    return f"{model.parameters / 1e9:.1f}B" if model.parameters >= 1e9 else f"{model.parameters / 1e6:.0f}M"
+    return f"{count / 1e9:.1f}B" if (count := model.parameters) >= 1e9 else f"{count / 1e6:.0f}M" if count else ""

@@ -39,26 +39,38 @@ class Keystroke(Body):
     context: str | None = None
     max_tokens: Cap | None = None
     id: JsonValue = None
+    model: str = ""
 
     def to_proto(self) -> AutocompleteRequest:
-        return AutocompleteRequest(context=self.context or "", max_tokens=self.max_tokens, id=uuid.uuid4().hex)
+        fields = self.model_dump(include={"context", "max_tokens", "model"})
+        return AutocompleteRequest(id=uuid.uuid4().hex, **fields)
 
 
 class _Relay:
-    """Holds the newest request only. The stream to the service opens when one is there, and again if it breaks."""
+    """Holds the newest request only. Its stream to the service opens on demand, and again if it breaks."""
 
     def __init__(self, socket: WebSocket) -> None:
         self._socket = socket
         self._newest: AutocompleteRequest | None = None
         self._tag: Json = {}
+        self._model = ""
         self._changed = asyncio.Condition()
+        self._running: asyncio.Task[None] | None = None
 
     async def offer(self, request: AutocompleteRequest, tag: Json) -> None:
+        if not self._running or self._model != request.model:  # another replica may have this model
+            await self.stop()
+            self._model, self._running = request.model, asyncio.create_task(self._run())
         self._newest, self._tag = request, tag
         async with self._changed:
             self._changed.notify_all()
 
-    async def run(self) -> None:
+    async def stop(self) -> None:
+        if self._running:
+            self._running.cancel()
+            await asyncio.gather(self._running, return_exceptions=True)
+
+    async def _run(self) -> None:
         client, affinity, retried = client_of(self._socket), uuid.uuid4().hex, None
         while True:
             await self._next_after(None)
@@ -68,6 +80,8 @@ class _Relay:
                         if self._newest and response.id == self._newest.id:
                             failure = response.failure.message
                             await self._answer({"error": failure} if failure else {"suggestion": response.suggestion})
+                            if failure:  # the model may have failed or moved, so route the next request anew
+                                break
             except VinotapError as error:
                 if self._newest and self._newest is retried:
                     await self._answer({"error": str(as_api_error(error))})
@@ -92,14 +106,13 @@ class _Relay:
 @router.websocket("/ws/autocomplete")
 async def autocomplete(socket: WebSocket) -> None:
     await socket.accept(_PROTOCOL if _PROTOCOL in socket.scope["subprotocols"] else None)
-    relaying = asyncio.create_task((relay := _Relay(socket)).run())
+    relay = _Relay(socket)
     try:
         with suppress(WebSocketDisconnect):
             while (frame := await socket.receive())["type"] == "websocket.receive":
                 await _obey(frame.get("bytes") or (frame.get("text") or "").encode(), socket, relay)
     finally:
-        relaying.cancel()
-        await asyncio.gather(relaying, return_exceptions=True)
+        await relay.stop()
 
 
 async def _obey(frame: bytes, socket: WebSocket, relay: _Relay) -> None:

@@ -119,6 +119,7 @@ async def _chunks(events: AsyncGenerator[pb.GenerateResponse, None], began: floa
                 yield {
                     "type": "done",
                     "session_id": facts.pop("conversation_id"),
+                    "model": accepted.model,
                     "full_response": text,
                     "finish_reason": pb.FinishReason.Name(reason).removeprefix("FINISH_REASON_").lower(),
                     "total_tokens": usage.completion_tokens,

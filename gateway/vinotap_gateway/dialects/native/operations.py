@@ -2,13 +2,14 @@
 
 import asyncio
 import math
+from functools import partial
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 import vinotap
-from vinotap import AsyncClient
+from vinotap import AsyncClient, names
 from vinotap.v1 import status_pb2
 from vinotap_gateway.core.context import ask_each, client_of
 from vinotap_gateway.core.errors import ApiError, Json
@@ -17,6 +18,7 @@ from vinotap_gateway.core.replies import plain
 router = APIRouter(tags=["operations"])
 
 _STATES = {status_pb2.STATE_READY: "ok", status_pb2.STATE_LOADING: "loading", status_pb2.STATE_STOPPING: "stopping"}
+_LOAD = ("running", "waiting", "kv_blocks_used", "kv_blocks_total")
 _RETRY = {"Retry-After": "5"}
 _TOTALS = {
     "requests": "queue_wait_seconds_count",
@@ -41,6 +43,7 @@ async def health(request: Request) -> Response:
     client = client_of(request).with_metadata({"authorization": f"Bearer {own_key}"} if own_key else {})
     try:
         statuses = [status for status in (await ask_each(client, AsyncClient.status)).values() if status]
+        served = await client.served_models(timeout=3) if statuses else []
     except vinotap.VinotapError:  # the service wants a key that this gateway does not have
         if any((await ask_each(client, AsyncClient.is_serving)).values()):
             return JSONResponse({"status": "ok"})
@@ -48,10 +51,13 @@ async def health(request: Request) -> Response:
     if not statuses:
         return JSONResponse({"status": "unavailable", "detail": "The service does not answer."}, 503, _RETRY)
     status = max(statuses, key=lambda one: one.state == status_pb2.STATE_READY)
+    # Why a model failed may name files on the server, so only a caller with a valid key is told.
+    is_trusted = request.app.state.keys.tenant_of(request.state.metadata.get("authorization", "")) is not None
     body = {
         "status": _STATES.get(status.state, "unavailable"),
         "detail": status.detail or None,
         "model": status.model.id,
+        "models": [_model(one, is_trusted or one.state == status_pb2.MODEL_STATE_LOADING) for one in served],
         "context_length": status.model.context_length or None,
         "device": status.model.device or None,
         "devices": list(status.devices),
@@ -63,14 +69,14 @@ async def health(request: Request) -> Response:
 
 
 @router.get("/health/telemetry")
-async def telemetry(request: Request) -> Response:
-    """Sensors, the controller and the ranks' figures: of the first replica, and in `replicas` of each."""
-    answers = await ask_each(client_of(request), AsyncClient.telemetry)
+async def telemetry(request: Request, model: str = "") -> Response:
+    """Sensors, and a model's controller and ranks: of its first replica, and in `replicas` of each."""
+    model = names.find(model, await client_of(request).served_models()).model.id
+    answers = await ask_each(client_of(request), partial(AsyncClient.telemetry, model=model), model)
     if not (known := {address: _telemetry(answer) for address, answer in answers.items() if answer}):
         raise ApiError(503, "unavailable", "No replica is ready.", retry_after=5)
-    return JSONResponse(
-        {**next(iter(known.values())), "replicas": [{"address": at, **one} for at, one in known.items()]}
-    )
+    replicas = [{"address": at, **one} for at, one in known.items()]
+    return JSONResponse({"model": model, **next(iter(known.values())), "replicas": replicas})
 
 
 @router.get("/version")
@@ -81,11 +87,10 @@ async def version() -> Response:
 
 @router.get("/pool/status")
 async def pool_status(request: Request) -> Response:
-    """The load of each replica."""
+    """Each replica's load and models."""
     statuses = await ask_each(client_of(request), AsyncClient.status)
-    return JSONResponse(
-        {"replicas": [_replica(at, one or status_pb2.GetStatusResponse()) for at, one in statuses.items()]}
-    )
+    replicas = [_replica(at, one or status_pb2.GetStatusResponse()) for at, one in statuses.items()]
+    return JSONResponse({"replicas": replicas})
 
 
 @router.get("/stats")
@@ -97,10 +102,8 @@ async def stats(request: Request) -> Response:
     )
     answers = [answer for answer in by_replica.values() if answer]
     samples = [sample for families in metrics.values() for family in families or () for sample in family.samples]
-    totals: Json = {
-        name: int(sum(one.value for one in samples if one.name == f"vinotap_{metric}"))
-        for name, metric in _TOTALS.items()
-    }
+    totals, labels = _totals(samples), filter(None, dict.fromkeys(one.labels.get("model") for one in samples))
+    models = {name: _totals([one for one in samples if one.labels.get("model") == name]) for name in labels}
     # The replicas share one store.
     store = next((answer.conversations for answer in answers if answer.HasField("conversations")), None)
     totals |= {f"{kind}_conversations": store and getattr(store, kind) for kind in ("live", "expired")}
@@ -109,7 +112,8 @@ async def stats(request: Request) -> Response:
         name: _percentiles([value for timing in timings if (value := getattr(timing, field)) or name != "tps"])
         for name, field in _TIMES.items()
     }
-    return JSONResponse({"replicas": len(answers), "totals": totals, "recent": {"count": len(timings), **recent}})
+    figures = {"totals": totals, "models": models, "recent": {"count": len(timings), **recent}}
+    return JSONResponse({"replicas": len(answers), **figures})
 
 
 @router.get("/metrics")
@@ -119,20 +123,27 @@ async def metrics(request: Request) -> Response:
     return Response(request.app.state.metrics.render(by_replica), media_type=CONTENT_TYPE_LATEST)
 
 
+def _totals(samples: list[status_pb2.MetricSample]) -> Json:
+    return {key: int(sum(s.value for s in samples if s.name == f"vinotap_{name}")) for key, name in _TOTALS.items()}
+
+
 def _percentiles(values: list[float]) -> Json:
     values.sort()
     return {f"p{p}": round(values[math.ceil(len(values) * p / 100) - 1], 3) if values else None for p in (50, 95, 99)}
 
 
+def _model(hosted: status_pb2.HostedModel, with_detail: bool = True) -> Json:
+    return {"name": hosted.model.id, "state": names.state_name(hosted), "detail": hosted.detail * with_detail or None}
+
+
 def _replica(address: str, status: status_pb2.GetStatusResponse) -> Json:
-    load = {name: getattr(status.load, name) for name in ("running", "waiting", "kv_blocks_used", "kv_blocks_total")}
-    return {"address": address, "pid": status.pid or None, "ready": status.state == status_pb2.STATE_READY, **load}
+    def process(of: status_pb2.GetStatusResponse | status_pb2.HostedModel) -> Json:
+        return {"pid": of.pid or None, **{name: getattr(of.load, name) for name in _LOAD}}
+
+    models = [{**_model(one), **process(one), "memory_bytes": one.memory_bytes} for one in names.hosted_by(status)]
+    return {"address": address, "ready": status.state == status_pb2.STATE_READY, **process(status), "models": models}
 
 
 def _telemetry(answer: status_pb2.GetTelemetryResponse) -> Json:
-    parts = {
-        "sensors": plain(answer.sensors),
-        "controller": plain(answer.controller),
-        "ranks": list(map(plain, answer.ranks)),
-    }
-    return {**parts, "picture_ms_per_token": answer.picture_ms_per_token}
+    parts = {"sensors": plain(answer.sensors), "controller": plain(answer.controller)}
+    return {**parts, "ranks": list(map(plain, answer.ranks)), "picture_ms_per_token": answer.picture_ms_per_token}

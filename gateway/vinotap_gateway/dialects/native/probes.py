@@ -5,6 +5,7 @@ import re
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
+from vinotap import names
 from vinotap.v1.status_pb2 import Model
 from vinotap_gateway.core.context import client_of, model_of
 from vinotap_gateway.core.errors import Json
@@ -15,18 +16,18 @@ router = APIRouter(tags=["probes"])
 
 @router.get("/v1/props")
 @router.get("/props")
-async def props(request: Request) -> Response:
-    """The model, in llama.cpp's terms."""
-    model, status = await model_of(request), await client_of(request).status()
+async def props(request: Request, model: str = "") -> Response:
+    """A model in llama.cpp's terms. One that has never been loaded is loaded first."""
+    card, status = await model_of(request, model, load=True), await client_of(request).status()
     return JSONResponse(
         {
-            "model_alias": model.id,
-            "model_path": model.id,
-            "default_generation_settings": {"n_ctx": model.context_length},
-            "total_slots": status.load.max_requests if model.engine == "paged" else 1,
-            "modalities": {"vision": model.vision, "audio": False},
-            "chat_template": model.chat_template,
-            "chat_template_caps": {"supports_tools": model.tools, "supports_thinking": model.thinking},
+            "model_alias": card.id,
+            "model_path": card.id,
+            "default_generation_settings": {"n_ctx": card.context_length},
+            "total_slots": status.load.max_requests if card.engine == "paged" else 1,
+            "modalities": {"vision": card.vision, "audio": False},
+            "chat_template": card.chat_template,
+            "chat_template_caps": {"supports_tools": card.tools, "supports_thinking": card.thinking},
             "build_info": f"vinotap {status.version}",
         }
     )
@@ -34,13 +35,13 @@ async def props(request: Request) -> Response:
 
 @router.get("/api/v1/models")
 async def models(request: Request) -> Response:
-    """The model in LM Studio's terms and in OpenAI's, since agents take this route for either."""
-    served = await client_of(request).models()
-    body = {"object": "list", "data": list(map(describe_model, served)), "models": list(map(_as_lm_studio, served))}
-    return JSONResponse(body)
+    """The models in LM Studio's terms and in OpenAI's, since agents take this route for either."""
+    listed, served = await client_of(request).models(), await client_of(request).served_models()
+    models = [_as_lm_studio(model, names.is_loaded(names.find(model.id, served))) for model in listed]
+    return JSONResponse({"object": "list", "data": list(map(describe_model, listed)), "models": models})
 
 
-def _as_lm_studio(model: Model) -> Json:
+def _as_lm_studio(model: Model, is_loaded: bool) -> Json:
     bits = re.search(r"\d+", model.weights)
     reasoning = {"reasoning": {"allowed_options": ["off", "on", "low", "medium", "high"]}} if model.thinking else {}
     return {
@@ -52,7 +53,7 @@ def _as_lm_studio(model: Model) -> Json:
         "quantization": {"name": model.weights.upper(), "bits_per_weight": int(bits[0]) if bits else None},
         "size_bytes": model.size_bytes,
         "params_string": parameter_size(model),
-        "max_context_length": model.context_length,
-        "loaded_instances": [{"id": model.id, "config": {"context_length": model.context_length}}],
+        "max_context_length": model.context_length or None,
+        "loaded_instances": [{"id": model.id, "config": {"context_length": model.context_length}}] * is_loaded,
         "capabilities": {"vision": model.vision, "trained_for_tool_use": model.tools, **reasoning},
     }

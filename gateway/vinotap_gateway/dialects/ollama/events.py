@@ -37,8 +37,8 @@ def as_response(choice: pb.Choice) -> Json:
     return {"response": choice.text, **_present(thinking=choice.reasoning)}
 
 
-def loaded(model: str, shape: Shape) -> Json:
-    return {**_line(model, shape, pb.Choice()), "done": True, "done_reason": "load"}
+def empty_reply(model: str, shape: Shape, reason: str) -> Json:
+    return {**_line(model, shape, pb.Choice()), "done": True, "done_reason": reason}
 
 
 def whole_reply(reply: pb.GenerateUnaryResponse, shape: Shape) -> Json:

@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from vinotap.v1.status_pb2 import Model
+from vinotap.v1.status_pb2 import HostedModel, Model
 from vinotap_gateway.core.errors import Json
 from vinotap_gateway.core.replies import parameter_size
 
@@ -13,9 +13,10 @@ def as_tag(model: Model) -> Json:
     return {"name": model.id, "model": model.id, "size": model.size_bytes, "digest": model.digest, **_common(model)}
 
 
-def as_running(model: Model) -> Json:
+def as_running(hosted: HostedModel) -> Json:
+    model, expiry = hosted.model, hosted.expires_at.ToJsonString() if hosted.HasField("expires_at") else _NEVER
     in_vram = 0 if model.device == "CPU" else model.size_bytes
-    return {**as_tag(model), "expires_at": _NEVER, "size_vram": in_vram, "context_length": model.context_length}
+    return {**as_tag(model), "expires_at": expiry, "size_vram": in_vram, "context_length": model.context_length}
 
 
 def as_shown(model: Model) -> Json:

@@ -1,6 +1,7 @@
 """Ollama's requests, and their gRPC form."""
 
 import json
+import re
 from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
@@ -16,6 +17,22 @@ from vinotap_gateway.core.fields import Cap, Effort, Int32, Seed, ToolSpec, effo
 # runtime, such as num_ctx and num_thread, are ignored: here the operator sets those.
 _UNSUPPORTED_OPTIONS = {"mirostat": (0,), "typical_p": (1,), "tfs_z": (1,), "repeat_last_n": (-1, 64)}
 _UNSUPPORTED_FIELDS = {"suffix": ("",), "template": ("",), "context": ([],)}
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "": 1}
+_NUMBER, _UNIT = r"[0-9]{1,19}(?:\.[0-9]*)?|\.[0-9]+", "|".join(filter(None, _SECONDS))
+_DURATION = re.compile(rf"[-+]?(?:(?:{_NUMBER})(?:e[-+]?[0-9]{{1,2}})?|(?:(?:{_NUMBER})(?:{_UNIT})){{1,9}})")
+
+
+def _seconds(duration: object) -> float | None:
+    """Reads a number of seconds, or a Go duration such as "1h30m". None if it is neither."""
+    if not isinstance(duration, str | int | float) or not _DURATION.fullmatch(text := str(duration)):
+        return None
+    parts = re.findall(rf"([0-9.]+(?:e[-+]?[0-9]+)?)({_UNIT}|)", text)
+    return sum(float(number) * _SECONDS[unit] for number, unit in parts) * (-1 if text[0] == "-" else 1)
+
+
+class ShowBody(Body):
+    model: str = ""
+    name: str = ""  # as older clients call it
 
 
 class Options(Body):
@@ -83,13 +100,13 @@ class OllamaBody(Body):
     options: Options = Options()
     logprobs: bool = False
     top_logprobs: Int32 = 0
+    keep_alive: Any = None
 
     def to_proto(self) -> pb.GenerateRequest:
         """The request has no prompt and no messages if the caller only wants the model loaded or unloaded."""
         refuse_unsupported(self, _UNSUPPORTED_FIELDS)
-        request = pb.GenerateRequest(
-            model=self.model, logprobs=self.logprobs, top_logprobs=self.top_logprobs, **self.options.fields()
-        )
+        same = self.model_dump(include={"model", "logprobs", "top_logprobs"})
+        request = pb.GenerateRequest(keep_alive_seconds=_seconds(self.keep_alive), **same, **self.options.fields())
         if self.format == "json":
             request.output_format.json_object = True
         elif self.format:

@@ -2,13 +2,17 @@
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
+from grpc import StatusCode
 
 import vinotap
-from vinotap_gateway.core.bodies import documented, read_request
+from vinotap import names
+from vinotap.v1.generation_pb2 import GenerateRequest
+from vinotap_gateway.core.bodies import documented, read_body, read_request
 from vinotap_gateway.core.context import client_of, model_of, options_of
+from vinotap_gateway.core.errors import ApiError
 from vinotap_gateway.core.streams import Stream
 from vinotap_gateway.dialects.ollama import events, models
-from vinotap_gateway.dialects.ollama.requests import OllamaBody, OllamaChatBody, OllamaGenerateBody
+from vinotap_gateway.dialects.ollama.requests import OllamaBody, OllamaChatBody, OllamaGenerateBody, ShowBody
 
 router = APIRouter(prefix="/api", tags=["Ollama"])
 
@@ -27,20 +31,22 @@ async def generate(request: Request) -> Response:
 
 @router.get("/tags")
 async def tags(request: Request) -> Response:
-    """Lists the model that is served, and its variants."""
+    """Lists every model, loaded or not, and its suffixed names such as `name:entropy`."""
     return JSONResponse({"models": [models.as_tag(model) for model in await client_of(request).models()]})
 
 
 @router.get("/ps")
 async def running(request: Request) -> Response:
-    """Lists the model that is served, which is never unloaded."""
-    return JSONResponse({"models": [models.as_running(await model_of(request))]})
+    """Lists the models that are loaded."""
+    await (client := client_of(request)).models()  # a 503 while the service starts
+    return JSONResponse({"models": list(map(models.as_running, filter(names.is_loaded, await client.served_models())))})
 
 
-@router.post("/show")
+@router.post("/show", openapi_extra=documented(ShowBody))
 async def show(request: Request) -> Response:
-    """Describes the model, whatever name is asked for."""
-    return JSONResponse(models.as_shown(await model_of(request)))
+    """Describes a model, and loads it first if it has never been loaded."""
+    body = await read_body(request, ShowBody, if_empty=b"{}")
+    return JSONResponse(models.as_shown(await model_of(request, body.model or body.name, load=True)))
 
 
 @router.get("/version")
@@ -51,10 +57,28 @@ async def version() -> Response:
 
 async def _generate(request: Request, kind: type[OllamaBody], shape: events.Shape) -> Response:
     client, (body, message) = client_of(request), await read_request(request, kind, kind.to_proto)
+    is_unreadable = body.keep_alive is not None and not message.HasField("keep_alive_seconds")
+    if is_unreadable and names.are_several(await client.served_models()):  # with one model it would not be heeded
+        raise ApiError(400, "invalid_value", 'keep_alive must be a number of seconds or a duration such as "5m".')
     if not (message.messages or message.prompt):
-        return JSONResponse(events.loaded((await model_of(request)).id, shape))
+        model = (await model_of(request, message.model)).id
+        return JSONResponse(events.empty_reply(model, shape, await _load_or_unload(client, message)))
     if not body.stream:
         return JSONResponse(events.whole_reply(await client.generate_unary(message), shape))
     return Stream(
         events.reply_lines(client.generate(message), shape), events.JSON_LINES, options_of(request).keep_alive
     )
+
+
+async def _load_or_unload(client: vinotap.AsyncClient, message: GenerateRequest) -> str:
+    """Obeys a request that has no input, and returns its `done_reason`."""
+    keep_alive = message.keep_alive_seconds if message.HasField("keep_alive_seconds") else None
+    try:
+        if keep_alive == 0 and names.are_several(await client.served_models()):
+            await client.unload_model(message.model)
+            return "unload"
+        await client.load_model(message.model, keep_alive)
+    except vinotap.VinotapError as error:  # front ends send these unasked, so a refusal must not break them
+        if error.code not in (StatusCode.PERMISSION_DENIED, StatusCode.UNIMPLEMENTED):
+            raise
+    return "load"

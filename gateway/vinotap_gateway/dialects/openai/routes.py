@@ -31,10 +31,8 @@ async def completions(request: Request) -> Response:
 
 @router.get("/models")
 async def list_models(request: Request) -> Response:
-    """Lists the model that is served, and its variants."""
-    return JSONResponse(
-        {"object": "list", "data": [describe_model(model) for model in await client_of(request).models()]}
-    )
+    """Lists every model, loaded or not, and its suffixed names such as `name:entropy`."""
+    return JSONResponse({"object": "list", "data": list(map(describe_model, await client_of(request).models()))})
 
 
 @router.get("/models/{name:path}")

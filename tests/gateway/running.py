@@ -1,0 +1,73 @@
+"""A real gateway in a thread, in front of stand-in services."""
+
+import socket
+import threading
+from contextlib import ExitStack, contextmanager
+
+import httpx
+import uvicorn
+
+from tests.client.standins import StandIns
+from tests.support.servers import wait_for
+from vinotap_gateway.app import create_app
+from vinotap_gateway.options import GatewayOptions
+
+OPTIONS = {
+    "cors_origin": (),
+    "keep_alive": 15,
+    "max_request_mb": 8,
+    "max_text_mb": 1,
+    "max_buffered_mb": 64,
+    "max_json_depth": 16,
+    "progress_timeout": 60,
+    "max_messages": 3,
+    "max_images": 2,
+    "max_tools": 1,
+    "max_stop_strings": 2,
+    "max_values": 10_000,
+    "allow_host": (),
+    "no_ui": False,
+}
+
+
+class Keys:
+    """Each key is its own tenant, and the key "root" is an operator's."""
+
+    def __init__(self, keys):
+        self._keys = keys
+
+    def tenant_of(self, authorization):
+        key = authorization.removeprefix("Bearer ")
+        return "" if not self._keys else key if key in self._keys else None
+
+    def is_operator(self, authorization):
+        return not self._keys or authorization == "Bearer root"
+
+    def any_key(self):
+        return next(iter(self._keys), None)
+
+
+@contextmanager
+def _gateway(services, keys):
+    app = create_app(GatewayOptions(target=tuple(one.target for one in services), **OPTIONS), Keys(keys))
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, loop="asyncio", timeout_graceful_shutdown=1))
+    listener = socket.create_server(("127.0.0.1", 0))
+    (thread := threading.Thread(target=server.run, args=([listener],))).start()
+    try:
+        wait_for(lambda: server.started)
+        with httpx.Client(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", trust_env=False) as http:
+            yield http
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+class Rig(ExitStack):
+    """`serve` starts a stand-in service, and `gateway` gives an HTTP client of a gateway in front of all of them."""
+
+    def __init__(self):
+        super().__init__()
+        self.serve = self.enter_context(StandIns())
+
+    def gateway(self, keys=()):
+        return self.enter_context(_gateway(self.serve, keys))
