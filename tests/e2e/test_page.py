@@ -6,6 +6,8 @@ import re
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.client.standins import ABSENT, FAILED, hosted
+from tests.gateway.running import Rig
 from tests.support.needs import program
 from tests.support.pictures import NUMBER_QUESTION, number_png
 from tests.support.servers import Server
@@ -112,6 +114,8 @@ def test_the_samplers_side_by_side(page, text_server):
 def test_status_draws_live_charts_and_fits_a_phone(page, text_server):
     page.set_viewport_size({"width": 360, "height": 700})
     page.goto(f"{text_server.url}/#status")
+    expect(page.locator("#model")).to_contain_text(" on ")
+    expect(page.locator("#models")).to_be_hidden()
     expect(page.locator("#charts polyline").first).to_have_attribute("points", re.compile(" "))
     expect(page.locator("#tables")).to_contain_text(re.compile("ready.*Perplexity.*pressure.*recommended rank16"))
     for view in ("Chat", "Write", "Compare", "Status"):
@@ -145,3 +149,42 @@ def test_loading_a_key_settings_and_folded_reasoning(page, tiny_export):
         expect(page.locator(".assistant details div")).to_be_hidden()
         page.locator(".assistant summary").click()
         expect(page.locator(".assistant details div")).to_be_visible()
+
+
+def test_the_model_selector_steers_every_view(page):
+    with Rig() as rig:
+        first = rig.serve("a", hosted("a:2", vision=True))
+        rig.serve(hosted(HOSTILE, ABSENT), hosted("broken", FAILED, detail=HOSTILE))
+        page.set_viewport_size({"width": 360, "height": 700})
+        page.goto(str(rig.gateway().base_url))
+        selector = page.get_by_role("combobox", name="Model")
+        expect(selector.locator("option")).to_have_text(["a", "a:2", HOSTILE, "broken"])
+        expect(page.locator("[name=suffix] option")).to_have_text(["plain", ":entropy"])
+        expect(page.locator("#attach")).to_be_hidden()
+        ask(page, "Hi")
+        expect(page.locator(".assistant .quiet")).to_contain_text("tokens")
+        selector.press("ArrowDown")
+        expect(page.locator("#attach")).to_be_visible()
+        page.get_by_role("button", name="Settings").click()
+        page.get_by_label("Variant").select_option(":entropy")
+        page.get_by_role("button", name="Done").click()
+        ask(page, "And you?")
+        expect(page.locator(".assistant .body")).to_have_text(["a", "a:2"])
+        expect(page.locator(".assistant .quiet").last).to_contain_text("a:2")
+        turns = [request for request, _ in first.seen("Generate")]
+        assert [turn.model for turn in turns] == ["a", "a:2:entropy"]
+        assert turns[0].conversation_id == turns[1].conversation_id
+
+        selector.press("ArrowDown")
+        page.reload()
+        expect(selector).to_have_value(HOSTILE)
+        page.get_by_role("link", name="Write").click()
+        page.locator("#editor").press_sequentially("Hi")
+        expect(page.locator("#suggestion")).to_have_text(HOSTILE)
+        page.get_by_role("link", name="Compare").click()
+        page.get_by_role("button", name="Write both").click()
+        expect(page.locator(".story")).to_have_text([HOSTILE] * 2)
+        page.get_by_role("link", name="Status").click()
+        expect(page.locator("#tables tr", has_text="broken")).to_contain_text(f"failed{HOSTILE}")
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        assert page.evaluate("window.ran") is None

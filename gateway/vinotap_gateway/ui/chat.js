@@ -1,13 +1,15 @@
 import { call, events, get } from "./api.js";
 import { byId, element, remembered, rounded } from "./dom.js";
 import { render } from "./markdown.js";
+import { chosenModel, modelNames, onModelChange } from "./models.js";
 
 const [messages, question, settings, sessions] = ["messages", "question", "settings", "sessions"].map(byId);
 const newId = () => Array.from(crypto.getRandomValues(new Uint32Array(4)), (part) => part.toString(36)).join("");
 
 let session = remembered.get("session", newId());
-let pictures = [];
+let attached = [];
 let running = null;
+let adaptedTo = null;
 
 class Bubble {
   constructor({ role, content = "", images = [], reasoning = "", stopped }) {
@@ -15,7 +17,7 @@ class Bubble {
     this.folded = element("details", {}, element("summary", {}, "Reasoning"), this.thought);
     this.body = element("div", { className: "body" });
     this.note = element("p", { className: "quiet" }, stopped ? "Stopped." : "");
-    const shown = images.map((src) => element("img", { src, alt: "An attached picture" }));
+    const shown = images.map((src) => element("img", { src, alt: "An attached image" }));
     this.node = element("article", { className: role }, ...shown, this.folded, this.body, this.note);
     Object.assign(this, { role, text: "" });
     messages.append(this.node);
@@ -45,19 +47,19 @@ function chosenSettings() {
 }
 
 function attach(images) {
-  pictures = images;
+  attached = images;
   const button = (src) =>
     element(
       "button",
-      { type: "button", title: "Remove", onclick: () => attach(pictures.filter((other) => other !== src)) },
-      element("img", { src, alt: "Remove this picture" }),
+      { type: "button", title: "Remove", onclick: () => attach(attached.filter((other) => other !== src)) },
+      element("img", { src, alt: "Remove this image" }),
     );
-  byId("attachments").replaceChildren(...pictures.map(button));
+  byId("attachments").replaceChildren(...attached.map(button));
 }
 
 function attachFiles(files) {
   for (const file of files) {
-    const reader = Object.assign(new FileReader(), { onload: () => attach([...pictures, reader.result]) });
+    const reader = Object.assign(new FileReader(), { onload: () => attach([...attached, reader.result]) });
     reader.readAsDataURL(file);
   }
 }
@@ -70,16 +72,18 @@ function setRunning(controller) {
 function summary(done) {
   const cut = done.finish_reason === "length" ? " \u00b7 cut off at the token limit" : "";
   const dropped = done.dropped_turns ? ` \u00b7 the first ${done.dropped_turns} turns no longer fit the context` : "";
-  return `${done.total_tokens} tokens \u00b7 ${rounded(done.tps)} a second \u00b7 first after ${rounded(done.ttft_ms)} ms${cut}${dropped}`;
+  const author = modelNames().length > 1 ? `${done.model} \u00b7 ` : "";
+  const warnings = (done.warnings ?? []).map((warning) => ` \u00b7 ${warning}`).join("");
+  return `${author}${done.total_tokens} tokens \u00b7 ${rounded(done.tps)} a second \u00b7 first after ${rounded(done.ttft_ms)} ms${cut}${dropped}${warnings}`;
 }
 
 const historyOf = (id) => get(`chat/history?session_id=${encodeURIComponent(id)}`);
 
-// To the service, a broken connection is a caller who stopped.
+// The service treats a broken connection as a stop, and stores the turn as far as it got.
 const wasStored = (id, turnsBefore) => historyOf(id).then(({ turns }) => turns > turnsBefore, () => false);
 
 async function send() {
-  const [message, images] = [question.value, pictures];
+  const [message, images] = [question.value, attached];
   if (running || !(message.trim() || images.length)) return;
   messages.querySelector(".error")?.remove();
   const turns = messages.querySelectorAll(".assistant").length;
@@ -90,7 +94,8 @@ async function send() {
   remembered.set("session", session);
   reply.node.classList.add("waiting");
   try {
-    const body = { ...chosenSettings(), message, images, session_id: session };
+    const { suffix = "", ...options } = chosenSettings();
+    const body = { ...options, model: chosenModel() + suffix, message, images, session_id: session };
     for await (const event of events("chat", body, running.signal)) {
       if (event.type === "done") reply.note.textContent = summary(event);
       else reply.add(...(event.type === "token" ? [event.text, ""] : ["", event.text]));
@@ -105,7 +110,7 @@ async function send() {
       // A failed turn is not stored, so it goes back to be sent again.
       for (const bubble of [asked, reply]) bubble.node.remove();
       question.value ||= message;
-      attach([...images, ...pictures]);
+      attach([...images, ...attached]);
       if (!stopped) showError(error);
     }
   }
@@ -119,7 +124,7 @@ async function listSessions() {
   const listed = (await get("chat/sessions?limit=1000").catch(() => ({ sessions: [] }))).sessions;
   listed.sort((a, b) => a.last_active_ago_s - b.last_active_ago_s);
   if (!listed.some((one) => one.session_id === session)) listed.unshift({ session_id: session, title: "New chat" });
-  sessions.replaceChildren(...listed.map((one) => new Option(one.title || "A picture", one.session_id)));
+  sessions.replaceChildren(...listed.map((one) => new Option(one.title || "An image", one.session_id)));
   sessions.value = session;
 }
 
@@ -138,16 +143,37 @@ async function open(id) {
   }
 }
 
+// Offers the variants and abilities of the chosen model. Asking for them loads a model that was never loaded.
+export async function adaptToModel() {
+  const model = chosenModel();
+  if (model === adaptedTo) return;
+  adaptedTo = model;
+  settings.suffix.replaceChildren(new Option("plain", ""));
+  settings.enable_thinking.checked = false;
+  try {
+    const { modalities, chat_template_caps } = await get(`props?model=${encodeURIComponent(model)}`);
+    const { data } = await get("v1/models");
+    if (model !== adaptedTo) return;
+    const owns = (name, id) => `${id}:`.startsWith(`${name}:`);
+    const longer = modelNames().filter((name) => name.length > model.length);
+    const ids = data.map(({ id }) => id).filter((id) => owns(model, id) && !longer.some((name) => owns(name, id)));
+    const { suffix, enable_thinking } = remembered.get("settings", {});
+    const option = (value) => new Option(value || "plain", value, false, value === suffix);
+    settings.suffix.replaceChildren(...ids.map((id) => option(id.slice(model.length))));
+    byId("attach").hidden = !modalities.vision;
+    settings.enable_thinking.disabled = !chat_template_caps.supports_thinking;
+    settings.enable_thinking.checked = Boolean(enable_thinking) && chat_template_caps.supports_thinking;
+  } catch {
+    if (model === adaptedTo) adaptedTo = null; // the next health check tries again
+  }
+}
+
 export async function serverIsReady() {
-  const [{ data }, { modalities, chat_template_caps }] = await Promise.all([get("v1/models"), get("props")]);
-  settings.model.replaceChildren(...data.map(({ id }) => new Option(id)));
+  await get("v1/models"); // fails, and asks for a key, if one is needed
   for (const [name, value] of Object.entries(remembered.get("settings", {}))) {
     if (settings[name]) settings[name][typeof value === "boolean" ? "checked" : "value"] = value;
   }
-  settings.model.value ||= data[0].id;
-  byId("attach").hidden = !modalities.vision;
-  settings.enable_thinking.disabled = !chat_template_caps.supports_thinking;
-  settings.enable_thinking.checked &&= chat_template_caps.supports_thinking;
+  adaptToModel();
   if (!running) await open(session);
 }
 
@@ -181,3 +207,4 @@ byId("delete-chat").onclick = () =>
 byId("show-settings").onclick = () => byId("settings-dialog").showModal();
 settings.onchange = () => remembered.set("settings", chosenSettings());
 sessions.onchange = () => open(sessions.value);
+onModelChange(adaptToModel);

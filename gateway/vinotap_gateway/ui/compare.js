@@ -1,5 +1,6 @@
 import { events } from "./api.js";
 import { byId, element, rounded, table } from "./dom.js";
+import { chosenModel } from "./models.js";
 
 const [form, plain, entropic] = ["comparison", "plain", "entropic"].map(byId);
 const SHARED = { max_tokens: 120, temperature: 1, min_p: 0.05, stream: true };
@@ -40,7 +41,7 @@ form.onsubmit = (event) => {
   event.preventDefault();
   running?.abort();
   running = new AbortController();
-  const body = { ...SHARED, messages: [{ role: "user", content: form.prompt.value }] };
+  const body = { ...SHARED, model: chosenModel(), messages: [{ role: "user", content: form.prompt.value }] };
   write(plain, body, running.signal);
   write(entropic, { ...body, future_entropy: { trace: true } }, running.signal);
 };

@@ -1,6 +1,7 @@
 import * as chat from "./chat.js";
 import * as compare from "./compare.js";
 import { byId, remembered } from "./dom.js";
+import { updateModels } from "./models.js";
 import * as status from "./status.js";
 import * as write from "./write.js";
 
@@ -22,10 +23,11 @@ async function watch() {
   const health = await fetch("health").then((response) => response.json()).catch(() => gone);
   byId("notice").hidden = health.status === "ok";
   byId("notice").textContent = health.status === "loading" ? `The model is loading. ${health.detail}\u2026` : health.detail;
-  byId("model").textContent = [health.model, health.device].filter(Boolean).join(" on ");
+  updateModels(health);
   if (health.status === "ok" && !introduced && byId("login").hidden) {
     introduced = await chat.serverIsReady().then(() => true, () => false);
   }
+  if (health.status === "ok" && introduced) chat.adaptToModel();
   const watching = current() === "status" && !document.hidden;
   if (watching) await status.show();
   setTimeout(watch, watching || health.status !== "ok" || !introduced ? 1000 : 3000);

@@ -1,5 +1,6 @@
 import { get } from "./api.js";
 import { byId, element, rounded, table } from "./dom.js";
+import { chosenModel } from "./models.js";
 
 const POINTS = 60;
 const percent = (part, whole) => (whole ? (100 * part) / whole : 0);
@@ -9,7 +10,7 @@ const CHARTS = {
   "Load (requests)": ({ replicas }) => ({ running: sum(replicas, "running"), waiting: sum(replicas, "waiting") }),
   "First token (ms)": ({ recent }) => ({ p50: recent.ttft_ms.p50, p95: recent.ttft_ms.p95 }),
   "Speed of a reply (tokens/s)": ({ recent }) => ({ p50: recent.tps.p50, p95: recent.tps.p95 }),
-  "Cache (%)": ({ replicas, totals }) => ({
+  "KV cache (%)": ({ replicas, totals }) => ({
     "in use": percent(sum(replicas, "kv_blocks_used"), sum(replicas, "kv_blocks_total")),
     "hit rate": percent(totals.cached_tokens, totals.prompt_tokens),
   }),
@@ -49,16 +50,30 @@ function governorCards({ sensors, controller, ranks }) {
   return [card("Ranks", byRank), card("Sensors", figures(sensors)), card("Controller", figures(controller))];
 }
 
+function modelsCard(replicas) {
+  const where = (address) => (replicas.length > 1 ? ` on ${address}` : "");
+  const row = (address) => (one) => [
+    one.name + where(address),
+    [one.state, element("div", { className: "quiet" }, one.detail ?? "")],
+    one.running,
+    rounded(one.memory_bytes / 2 ** 20),
+  ];
+  const rows = replicas.flatMap(({ address, models }) => models.map(row(address)));
+  return card("Models", table(["Model", "State", "Running", "MiB"], rows));
+}
+
 export async function refresh() {
-  const [stats, pool, telemetry] = await Promise.all([get("stats"), get("pool/status"), get("health/telemetry").catch(() => null)]);
+  const ofModel = get(`health/telemetry?model=${encodeURIComponent(chosenModel())}`).catch(() => null);
+  const [stats, pool, telemetry] = await Promise.all([get("stats"), get("pool/status"), ofModel]);
   if (samples.push({ ...stats, ...pool }) > POINTS) samples.shift();
   const replicas = pool.replicas.map((one) => [one.address, one.ready ? "ready" : "down", one.running, one.waiting]);
   byId("charts").replaceChildren(...Object.entries(CHARTS).map(chart));
   byId("tables").replaceChildren(
+    modelsCard(pool.replicas),
     card("Replicas", table(["Address", "State", "Running", "Waiting"], replicas)),
     ...(telemetry ? governorCards(telemetry) : []),
     card("Totals", figures(stats.totals)),
   );
 }
 
-export const show = () => refresh().catch(() => {}); // the notice tells of a server that is gone
+export const show = () => refresh().catch(() => {}); // main.js shows a notice if the server is down

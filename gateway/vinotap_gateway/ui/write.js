@@ -1,5 +1,6 @@
 import { openSocket } from "./api.js";
 import { byId, remembered } from "./dom.js";
+import { chosenModel, onModelChange } from "./models.js";
 
 const [editor, suggestion, note] = ["editor", "suggestion", "write-note"].map(byId);
 const PAUSE_MS = 80;
@@ -26,7 +27,7 @@ function ask() {
       if (answer.id === newest && isAtEnd()) display(answer.suggestion ?? "");
     };
   } else if (socket.readyState === WebSocket.OPEN && isAtEnd()) {
-    socket.send(JSON.stringify({ context: editor.value, id: newest }));
+    socket.send(JSON.stringify({ context: editor.value, model: chosenModel(), id: newest }));
   }
 }
 
@@ -59,3 +60,4 @@ editor.onkeydown = (event) => {
   accept();
 };
 byId("accept").onclick = accept;
+onModelChange(drop);
