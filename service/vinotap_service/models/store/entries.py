@@ -1,20 +1,33 @@
 """Cache entries that neither an interrupted nor a concurrent run can corrupt."""
 
 import hashlib
+import json
 import logging
 import os
 import re
 import shutil
 import tempfile
+import uuid
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
 from vinotap_service.errors import StartupError
 
 log = logging.getLogger(__name__)
+
+ORIGIN, OWNER = ".origin", ".owner"  # records in an entry: a model's `Origin`, or the IR folder it was derived from
+READY_IR = "ready"  # in place of the weights of a model that we did not convert
+
+
+class Origin(NamedTuple):
+    name: str  # as the operator gave it
+    weights: str = ""
+    revision: str = ""
+    folder: str = ""  # absolute; empty for a hub model
 
 
 class CacheError(StartupError):
@@ -27,27 +40,49 @@ def entry_name(label: str, *identity: object) -> str:
 
 
 def stamp(file: Path) -> tuple[int, int]:
-    """Changes when the file does."""
+    """A file's size and modification time, for an entry's identity."""
     status = file.stat()
     return status.st_size, status.st_mtime_ns
 
 
-def build_once(entry: Path, build: Callable[[Path], None]) -> None:
-    """Makes the folder `entry` unless it exists. It is built apart, then renamed, so if it exists it is whole."""
-    if entry.is_dir():
-        return
+def build_once(entry: Path, build: Callable[[Path], None], owner: Path | None = None) -> None:
+    """Makes the folder `entry` unless it exists. It is built under another name, so if it exists it is whole.
+
+    `owner` is the folder of the IR from which the entry is derived. `vinotap rm` removes the two together.
+    """
     try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with _acquired(FileLock(entry.with_name(f".{entry.name}.lock"))):
-            if not entry.is_dir():
-                _build(entry, build)
+        if not entry.is_dir():
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            with _locked(entry):
+                if not entry.is_dir():
+                    _build(entry, build)
     except OSError as error:
         raise CacheError(
             f"Cannot write to {entry.parent}: {error.strerror or error}; make room or choose another --cache-dir."
         ) from error
+    if owner:
+        note(entry / OWNER, str(owner.resolve()))
 
 
-def _acquired(lock: FileLock) -> AbstractContextManager[object]:
+def note(file: Path, value: object) -> None:
+    """Adds a record to an entry that lacks it. The entry works without one, so a read-only cache is no error."""
+    with suppress(OSError), file.open("x") as record:
+        json.dump(value, record)
+
+
+def discard(entry: Path) -> None:
+    """Renames the entry before deleting it, so that an interruption cannot leave half of it in use."""
+    try:
+        with _locked(entry), suppress(FileNotFoundError):
+            entry.rename(entry.with_name(f".removed-{uuid.uuid4().hex}"))
+    except OSError as error:
+        raise CacheError(f"Cannot remove {entry}: {error.strerror or error}; check its permissions.") from error
+    for removed in entry.parent.glob(".removed-*"):  # with any that an interrupted run left
+        shutil.rmtree(removed, ignore_errors=True)
+
+
+def _locked(entry: Path) -> AbstractContextManager[object]:
+    lock = FileLock(entry.with_name(f".{entry.name}.lock"))
     try:
         return lock.acquire(blocking=False)
     except Timeout:
