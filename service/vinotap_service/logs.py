@@ -50,6 +50,11 @@ def set_up_logs(level: str, style: str, part: str) -> None:
         logging.getLogger(package).setLevel(level.upper())
 
 
+def is_json() -> bool:
+    formatters = (handler.formatter for handler in logging.getLogger().handlers)
+    return any(isinstance(formatter, _Formatter) and formatter._as_json for formatter in formatters)
+
+
 def set_up_traces(endpoint: str | None, part: str) -> Callable[[], object]:
     """Returns what sends the last spans."""
     if not (endpoint or os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT")):

@@ -1,8 +1,14 @@
 import hashlib
 import json
+import os
+import pty
 import shutil
 import signal
 import subprocess
+import sys
+import termios
+import time
+from contextlib import suppress
 
 import openvino
 import psutil
@@ -10,10 +16,11 @@ import pytest
 
 from tests.support import models
 from tests.support.servers import VINOTAP, Handler, environment, free_port, http_server, is_gone, run_vinotap, wait_for
-from vinotap_service import resources
+from vinotap_service import progress, resources
 from vinotap_service.errors import StartupError
 from vinotap_service.models.options import ModelOptions
 from vinotap_service.models.runtime.compiler import Compiler
+from vinotap_service.models.store import catalog
 from vinotap_service.models.store.entries import build_once
 
 COMMIT = "a" * 40
@@ -42,7 +49,7 @@ class Hub(Handler):
             self.reply(200, json.dumps(info).encode())
         else:
             data = files[path.rpartition("/")[2]].read_bytes()
-            self.reply(200, data, ETag=hashlib.sha256(data).hexdigest(), X_Repo_Commit=COMMIT)
+            self.reply(200, data, ETag=hashlib.sha256(data).hexdigest(), X_Repo_Commit=COMMIT, **self.server.extra)
 
     do_HEAD = do_GET
 
@@ -50,7 +57,7 @@ class Hub(Handler):
 @pytest.fixture
 def hub(tiny_export, tmp_path):
     with http_server(Hub) as server:
-        server.folder = tiny_export
+        server.folder, server.extra = tiny_export, {}
         server.variables = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": tmp_path / "hub",
@@ -125,6 +132,84 @@ def test_a_killed_conversion_and_concurrent_ones_leave_one_whole_model(tiny_chec
     assert len([path for path in (tmp_path / "models").iterdir() if path.is_dir()]) == 1
     assert snapshot(tiny_checkpoint) == before
     assert "compressing openvino_model to int4" in output
+
+
+PREPARE = """
+import pathlib, sys
+from vinotap_service import isolation, logs
+from vinotap_service.models.options import ModelOptions
+from vinotap_service.models.store.preparation import prepare
+
+isolation.forbid_torch()
+model, cache, style, level = sys.argv[1:]
+logs.set_up_logs(level, style, "service")
+prepare(ModelOptions(model, pathlib.Path(cache)))
+"""
+
+
+def prepare_on_a_terminal(model, cache, style, level="info", then="", **variables):
+    """All that the process and its children write to either stream."""
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 200))
+    command, output = [sys.executable, "-c", PREPARE + then, model, cache, style, level], b""
+    with subprocess.Popen(command, env=environment(**variables), stdout=theirs, stderr=theirs) as process:
+        os.close(theirs)
+        with suppress(OSError):  # how Linux ends a terminal's output
+            while data := os.read(ours, 65536):
+                output += data
+    os.close(ours)
+    assert process.returncode == 0, output.decode()
+    return output.decode()
+
+
+def test_a_download_draws_a_bar_on_a_terminal(hub, tmp_path):
+    output = prepare_on_a_terminal("test/model", tmp_path, "auto", **hub.variables)
+    assert "\rDownloading test/model:" in output
+    assert "%|" in output
+    assert "bytes_done" not in output
+    assert [model[:3] for model in catalog.stored_models(tmp_path)] == [("test/model", "ready", "main")]
+
+
+def test_a_download_writes_only_records_to_a_json_log(hub, tmp_path):
+    hub.extra = {"X_HF_Warning": "Please log in."}
+    variables = hub.variables | {"HF_HUB_DISABLE_PROGRESS_BARS": None}
+    output = prepare_on_a_terminal("test/model", tmp_path, "json", **variables)
+    records = [json.loads(line) for line in output.splitlines()]
+    assert records[-1]["bytes_done"] == records[-1]["bytes_total"] == (hub.folder / "openvino_model.bin").stat().st_size
+    assert any("Please log in." in record["message"] for record in records)
+    light = 'assert not {"huggingface_hub", "httpx", "transformers", "openvino"} & sys.modules.keys()'
+    for model in ("test/model", hub.folder):
+        assert prepare_on_a_terminal(model, tmp_path, "json", then=light, **variables) == ""
+
+
+def test_progress_without_a_terminal_is_logged_at_intervals(monkeypatch, caplog, capsys):
+    monkeypatch.setattr(progress, "_RECORD_SECONDS", 0.1)
+    with caplog.at_level("INFO"), progress.progress("Copying", 2000) as bar:
+        for _ in range(1000):
+            bar.update(1)
+        time.sleep(0.35)
+    assert 2 <= len(caplog.records) < 50
+    assert caplog.records[-1].facts.items() >= {"bytes_done": 1000, "bytes_total": 2000}.items()
+    assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.slow
+def test_a_conversion_writes_only_records_to_a_json_log(tiny_checkpoint, tmp_path):
+    records = map(json.loads, prepare_on_a_terminal(tiny_checkpoint, tmp_path, "json", "debug").splitlines())
+    levels = {record["message"].removeprefix(f"{tiny_checkpoint}: "): record["level"] for record in records}
+    assert levels["tracing the model"] == levels["compressing openvino_model to int8"] == "info"
+    assert {level for message, level in levels.items() if message.startswith("Converter: ")} == {"debug"}
+    assert set(levels.values()) == {"debug", "info"}
+    assert [model[:2] for model in catalog.stored_models(tmp_path)] == [(str(tiny_checkpoint), "int8")]
+
+
+@pytest.mark.slow
+def test_a_failed_conversion_gets_one_line_with_its_cause(tiny_checkpoint, tmp_path):
+    folder = shutil.copytree(tiny_checkpoint, tmp_path / "model")
+    (folder / "model.safetensors").write_text("not weights at all")
+    result = run_vinotap("prepare", folder, "--cache-dir", tmp_path, VINOTAP_LOG_LEVEL="error")
+    [line] = (result.stdout + result.stderr).splitlines()
+    assert "failed (Error while deserializing header" in line
 
 
 def test_a_failed_build_leaves_no_entry(tmp_path):

@@ -1,21 +1,21 @@
 """The child process that converts a checkpoint, so that no serving process ever loads torch.
 
-python -m vinotap_service.models.store.converter SOURCE TARGET SCRATCH WEIGHTS NAME TRUSTED
+python -m vinotap_service.models.store.converter SOURCE TARGET SCRATCH WEIGHTS NAME TRUSTED PIPE
 """
 
-import logging
 import os
 import sys
-import warnings
+import traceback
 from pathlib import Path
 
 from vinotap_service.errors import gist
 from vinotap_service.models.store.folder import ModelFolder
 from vinotap_service.processes.children import follow_parent
 
+STAGE, FAILURE = "vinotap stage: ", "vinotap failure: "  # mark our lines among the libraries' output
+
 
 def convert(source: ModelFolder, target: Path, scratch: Path, weights: str) -> None:
-    _say("loading the converter")
     from optimum.exporters.openvino import main_export
     from optimum.intel import OVConfig
 
@@ -23,7 +23,7 @@ def convert(source: ModelFolder, target: Path, scratch: Path, weights: str) -> N
 
     family = family_of(source)
     family.before_export()
-    _say("tracing the model")
+    _say(STAGE, "tracing the model")
     main_export(
         str(source.path),
         scratch,
@@ -50,8 +50,7 @@ def _compress(source: Path, target: Path, weights: str) -> None:
     import nncf
     import openvino
 
-    _say(f"compressing {source.stem} to {weights}")
-    nncf.set_log_level(logging.ERROR)
+    _say(STAGE, f"compressing {source.stem} to {weights}")
     graph = openvino.Core().read_model(source)
     if weights == "int8":
         graph = nncf.compress_weights(graph, mode=nncf.CompressWeightsMode.INT8_ASYM)
@@ -63,21 +62,21 @@ def _compress(source: Path, target: Path, weights: str) -> None:
     openvino.save_model(graph, target, compress_to_fp16=False)
 
 
-def _say(stage: str) -> None:
-    print(f"  {stage} ...", file=sys.stderr, flush=True)
+def _say(mark: str, text: str) -> None:
+    print(f"\n{mark}{text}", file=sys.stderr, flush=True)  # the newline ends a progress bar's line
 
 
-def main(source: str, target: str, scratch: str, weights: str, name: str, trusted: str) -> int:
+def main(source: str, target: str, scratch: str, weights: str, name: str, trusted: str, pipe: str) -> int:
+    for stream in (1, 2):  # by descriptor, to catch what native code writes too
+        os.dup2(int(pipe), stream)
     follow_parent()
     os.environ["HF_HUB_OFFLINE"] = "1"
-    # Tracing warns of things that an operator cannot act on, and the warnings bury the progress bars.
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
     folder = ModelFolder(Path(source), name, bool(trusted))
     try:
         convert(folder, Path(target), Path(scratch), weights)
     except Exception as error:
-        Path(scratch, "failure").write_text(folder.advice_on(error) or gist(error))
+        traceback.print_exc()
+        _say(FAILURE, folder.advice_on(error) or gist(error))
         return 1
     return 0
 

@@ -1,25 +1,44 @@
-"""Downloads from the Hugging Face hub, and says in one line why a model cannot be had."""
+"""Downloads from the Hugging Face hub, and explains a failed download in one line."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import httpx
 from huggingface_hub import errors, model_info, snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
 
 from vinotap_service.errors import StartupError, gist
+from vinotap_service.progress import progress
+
+# The library writes its warnings to stderr itself. Send them through our log, which may be JSON.
+logging.getLogger("huggingface_hub").handlers.clear()
+logging.captureWarnings(True)
 
 
 def download(model: str, revision: str | None, patterns: Sequence[str]) -> Path:
     """Fetches the top-level files that match into the hub's own cache, and returns their folder."""
-    try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"))
-    except (errors.HFValidationError, httpx.HTTPError, OSError) as error:
-        raise StartupError(_advice(error, model, revision)) from error
+    with progress(f"Downloading {model}", 0) as bar:
+
+        class Bars(tqdm):
+            """The library makes a bar for bytes, which becomes ours, and one for files, which is hidden."""
+
+            def __new__(cls, *arguments: Any, **options: Any) -> Any:
+                return bar if options.get("unit") == "B" else tqdm(*arguments, disable=True)  # type: ignore[no-untyped-call]
+
+        try:
+            folder = snapshot_download(
+                model, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*", tqdm_class=Bars
+            )
+        except (errors.HFValidationError, httpx.HTTPError, OSError) as error:
+            raise StartupError(_advice(error, model, revision)) from error
+    return Path(folder)
 
 
 def parameter_count(model: str, revision: str | None) -> int | None:
-    """Known before the weights are downloaded, if the hub tells."""
+    """The count in the hub's metadata, which is known before the weights are downloaded."""
     with suppress(httpx.HTTPError, OSError):
         if safetensors := model_info(model, revision=revision, timeout=10).safetensors:
             return safetensors.total
