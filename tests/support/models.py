@@ -32,7 +32,9 @@ def checkpoint(model):
 
 
 def load(model, **options):
-    return load_model(ModelOptions(str(model), **{"cache_dir": CACHE_DIR, "threads": THREADS, **options}))
+    loaded = load_model(ModelOptions(str(model), **{"cache_dir": CACHE_DIR, "threads": THREADS, **options}))
+    assert loaded.folder.tokenizer is not None  # the service loads it beside the worker
+    return loaded
 
 
 def served(loaded, **options):
