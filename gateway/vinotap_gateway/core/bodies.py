@@ -61,9 +61,9 @@ async def translate(
 
     def work() -> tuple[Model, Proto]:
         message = to_proto(body := _parse(data, model, options))
-        limits.require_size(message.SerializeToString(), cast(Descriptor, message.DESCRIPTOR), options)
         if isinstance(message, GenerateRequest):
             limits.require_counts(message, options)
+        limits.require_size(message.SerializeToString(), cast(Descriptor, message.DESCRIPTOR), options)
         return body, message
 
     return work() if len(data) <= SMALL_BODY_BYTES else await asyncio.to_thread(work)

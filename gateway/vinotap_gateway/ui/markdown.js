@@ -1,4 +1,4 @@
-// The Markdown that chat models write, as DOM nodes. HTML in it stays text, and pictures are not loaded.
+// The Markdown that chat models write, as DOM nodes. HTML in it stays text, and images are not loaded.
 import { element, table } from "./dom.js";
 
 const INLINE = /`([^`]+)`|\*\*(.+?)\*\*|\*([^*\s][^*]*)\*|\[([^\]]+)\]\((https?:\/\/[^\s)]+)\)/g;

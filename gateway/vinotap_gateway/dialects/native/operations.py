@@ -133,7 +133,8 @@ def _percentiles(values: list[float]) -> Json:
 
 
 def _model(hosted: status_pb2.HostedModel, with_detail: bool = True) -> Json:
-    return {"name": hosted.model.id, "state": names.state_name(hosted), "detail": hosted.detail * with_detail or None}
+    detail = hosted.detail if with_detail else ""
+    return {"name": hosted.model.id, "state": names.state_name(hosted), "detail": detail or None}
 
 
 def _replica(address: str, status: status_pb2.GetStatusResponse) -> Json:
