@@ -1,6 +1,10 @@
 """The errors that callers and operators see."""
 
+import asyncio
 import enum
+import math
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 
 class Reason(enum.Enum):
@@ -37,17 +41,43 @@ class RequestError(Exception):
         self.reason = reason
         self.field = field
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return RequestError, (self.reason, str(self), self.field)
+
 
 class StartupError(Exception):
-    """Ends the process. The message is one line that tells the operator what to do."""
+    """Ends the process, or the loading of a model. Its one line tells the operator what to do."""
 
 
 def invalid(field: str, problem: str) -> RequestError:
     return RequestError(Reason.INVALID_VALUE, f"{field} {problem}.", field)
 
 
+def require_range(field: str, value: float, low: float, high: float) -> None:
+    if problem := range_problem(value, low, high):
+        raise invalid(field, f"{problem}, not {value}")
+
+
+def range_problem(value: float, low: float, high: float) -> str:
+    """Empty if the value is within the range, which NaN and infinity never are."""
+    if low <= value <= high and value != math.inf:
+        return ""
+    return f"must be at least {low}" if high == math.inf else f"must be from {low} to {high}"
+
+
 def over_limit(field: str, what: str, limit: float, flag: str) -> RequestError:
     return RequestError(Reason.LIMIT_EXCEEDED, f"{field} has {what}, and the limit is {limit:g} ({flag}).", field)
+
+
+@asynccontextmanager
+async def making_progress(seconds: float) -> AsyncIterator[None]:
+    """Bounds a wait on behalf of a request."""
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        message = f"The request made no progress for {seconds:g} s (--progress-timeout)."
+        raise RequestError(Reason.NO_PROGRESS, message) from None
 
 
 def gist(error: BaseException) -> str:

@@ -1,15 +1,23 @@
 """Reads the files that operators write."""
 
+import io
 from pathlib import Path
 
 from vinotap_service.errors import StartupError, gist
 
 
 def read_text(path: Path, flag: str) -> str:
+    try:
+        return decode(path.read_bytes(), flag)
+    except OSError as error:
+        raise StartupError(f"Cannot read {flag}: {gist(error)}; give a text file in UTF-8.") from None
+
+
+def decode(data: bytes, source: str) -> str:
     """As editors save it: with or without a byte order mark, and with either line end."""
     try:
-        with path.open("rb") as file:
-            is_wide = file.read(2) in (b"\xff\xfe", b"\xfe\xff")
-        return path.read_text("utf-16" if is_wide else "utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise StartupError(f"Cannot read {flag}: {gist(error)}; give a text file in UTF-8.") from None
+        return io.TextIOWrapper(
+            io.BytesIO(data), "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        ).read()
+    except UnicodeError as error:
+        raise StartupError(f"Cannot read {source}: {gist(error)}; give a text file in UTF-8.") from None

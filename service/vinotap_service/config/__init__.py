@@ -1,0 +1,1 @@
+"""One schema of settings and limits, and the sources that fill it: flags, variables and a TOML file."""
