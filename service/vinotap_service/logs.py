@@ -41,6 +41,13 @@ def _describe(error: BaseException, in_request: bool) -> str:
     return f"Traceback:\n{''.join(traceback.format_tb(error.__traceback__))}{type(error).__name__}{words}"
 
 
+def configuration() -> tuple[str, str]:
+    """The level and style in force, for a child process to log likewise."""
+    return logging.getLevelName(
+        logging.getLogger("vinotap_service").getEffectiveLevel()
+    ), "json" if is_json() else "text"
+
+
 def set_up_logs(level: str, style: str, part: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(style == "json" or (style == "auto" and not sys.stderr.isatty()), part))

@@ -34,12 +34,12 @@ def spawn(
     )
 
 
-def follow_parent() -> None:
-    """In a process that `spawn` started, raises SIGTERM once the parent is gone."""
+def follow_parent(number: signal.Signals = signal.SIGTERM) -> None:
+    """In a process that `spawn` started, raises the signal once the parent is gone."""
     if os.environ.pop(_LIFELINE, None):
         _spawned.set()
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # one sent to the whole group is meant for the parent
-        threading.Thread(target=_watch, name="lifeline", daemon=True).start()
+        threading.Thread(target=_watch, args=(number,), name="lifeline", daemon=True).start()
 
 
 def pulse() -> None:
@@ -48,12 +48,17 @@ def pulse() -> None:
             os.write(int(descriptor), b".")
 
 
+def frozen_after(stall_timeout: float) -> float:
+    """The seconds of silence after which a process counts as frozen."""
+    return min(15, max(stall_timeout, 2))
+
+
 def family() -> list[psutil.Process]:
     """This process, with the one that spawned it and all of their children."""
     head = (_spawned.is_set() and psutil.Process().parent()) or psutil.Process()
     return [head, *head.children(recursive=True)]
 
 
-def _watch() -> None:
+def _watch(number: signal.Signals) -> None:
     os.read(0, 1)
-    os.kill(os.getpid(), signal.SIGTERM)
+    os.kill(os.getpid(), number)

@@ -1,0 +1,70 @@
+"""Real helper processes. The object that they keep is the `os` module, and the endless work a regular expression."""
+
+import asyncio
+import importlib
+import re
+from functools import partial
+from operator import methodcaller
+
+import psutil
+import pytest
+
+from tests.support.servers import is_gone, wait_for
+from vinotap_service.errors import Reason, RequestError
+from vinotap_service.processes.helpers import HelperPool, Remote
+
+PID = methodcaller("getpid")
+ENDLESS = methodcaller("match", "a" * 99)  # it holds the GIL
+
+
+def with_pool(timeout=60):
+    def decorate(test):
+        async def run():
+            pool = HelperPool("Working", timeout)
+            system = Remote(pool, partial(importlib.import_module, "os"))
+            pattern = Remote(pool, partial(re.compile, "(a*)*b"))
+            helper = psutil.Process(await system.call(PID))
+            try:
+                await test(system, pattern, helper)
+                await asyncio.to_thread(wait_for, lambda: is_gone(helper))
+                assert await system.call(PID) != helper.pid
+            finally:
+                system.close()
+
+        return lambda: asyncio.run(run())
+
+    return decorate
+
+
+@with_pool()
+async def test_work_is_killed_when_its_caller_leaves_and_holds_up_no_other(system, pattern, helper):
+    work = asyncio.create_task(pattern.call(ENDLESS))
+    await asyncio.sleep(0.1)
+    assert await system.call(PID) != helper.pid
+    work.cancel()
+
+
+@with_pool(timeout=10)
+async def test_work_is_killed_when_its_time_is_up(system, pattern, helper):
+    with pytest.raises(RequestError, match=r"Working took longer than 10 s \(--prepare-timeout\)"):
+        await pattern.call(ENDLESS)
+
+
+@with_pool()
+async def test_a_helper_outlives_an_error_and_its_death_fails_one_job(system, pattern, helper):
+    with pytest.raises(RequestError, match="No such file") as caught:
+        await system.call(methodcaller("stat", "/absent"))
+    assert (caught.value.reason, await system.call(PID)) == (Reason.INTERNAL, helper.pid)
+    with pytest.raises(RequestError, match="killed by SIGKILL"):
+        await system.call(methodcaller("kill", helper.pid, 9))
+
+
+@with_pool()
+async def test_a_helper_that_died_while_idle_fails_nothing(system, pattern, helper):
+    helper.kill()
+
+
+@with_pool()
+async def test_closing_an_object_ends_the_helpers_that_hold_it(system, pattern, helper):
+    assert await pattern.call(methodcaller("findall", "b")) == [""]
+    pattern.close()
