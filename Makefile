@@ -7,7 +7,7 @@ BUF_VERSION := 1.76.0
 BUF := .tools/buf-$(BUF_VERSION)/node_modules/.bin/buf
 CONDA_TOOLS := .tools/grpcurl .tools/valkey-server
 
-.PHONY: run test lint format stubs bench soak test-tools setup
+.PHONY: run test lint format docs stubs bench soak test-tools setup
 
 # make run ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --http-port 9000"
 run: $(INSTALLED)
@@ -33,6 +33,9 @@ lint: $(INSTALLED) .tools/buf-$(BUF_VERSION)
 	rm -rf .tools/stubs && mkdir .tools/stubs && $(MAKE) -s stubs STUBS=.tools/stubs
 	diff -r -x __init__.py -x __pycache__ .tools/stubs/vinotap/v1 clients/python/vinotap/v1 \
 		|| { echo "The stubs are stale: run 'make stubs'."; exit 1; }
+
+docs: $(INSTALLED)
+	$(BIN)/python -m tests.support.settings_page
 
 format: $(INSTALLED)
 	$(BIN)/ruff format

@@ -10,14 +10,16 @@ grpc_options:
     - vinotap.v1.generation_pb2_grpc.add_GenerationServiceServicer_to_server
     - vinotap.v1.conversation_pb2_grpc.add_ConversationServiceServicer_to_server
     - vinotap.v1.status_pb2_grpc.add_StatusServiceServicer_to_server
+    - vinotap.v1.model_pb2_grpc.add_ModelServiceServicer_to_server
 http_options:
   host: 127.0.0.1  # also for gRPC; set an API key before you open it up
   port: 8100
 applications:
   - name: vinotap
     import_path: vinotap_service.cli.cluster:app
-    args:
-      model: HuggingFaceTB/SmolVLM-256M-Instruct
+    args:  # the keys of a config file; every replica serves all of these models
+      models:
+        - source: HuggingFaceTB/SmolVLM-256M-Instruct
       store: redis://valkey:6379/0  # yours
       threads: 4  # the CPUs that Ray reserves for each replica
     deployments:

@@ -1,16 +1,20 @@
+import hashlib
 import os
 from functools import cache
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from filelock import FileLock
 
+from tests.support import templates
 from tests.support import tiny as tiny_models
 from tests.support.api import GrpcApi, HttpApi
 from tests.support.models import TEXT_MODEL, THREADS
+from tests.support.needs import ROOT
 from tests.support.servers import Server
-from vinotap_service.models.options import ModelOptions
+from vinotap_service.config.schema import ModelOptions
 from vinotap_service.models.store.preparation import prepare
 
 
@@ -73,18 +77,21 @@ def cramped(api_class, cramped_server):
 
 
 @pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
+def tiny():
     """Gives a tiny model by its name in support/tiny.py, as a checkpoint and as IR. Copy it before changing it."""
 
-    own = tmp_path_factory.getbasetemp()
-    folder = (own.parent if THREADS else own) / "tiny"  # shared between workers
+    # Kept between runs, since a conversion takes half a minute, for as long as the code that makes them is the same.
+    package = Path(prepare.__code__.co_filename).parents[1]
+    makers = [tiny_models.__file__, templates.__file__, ROOT / "constraints.txt", package / "store/converter.py"]
+    code = b"".join(Path(file).read_bytes() for file in [*makers, *sorted(package.glob("families/*.py"))])
+    folder = (ROOT / ".tools/tiny").resolve() / hashlib.sha256(code).hexdigest()[:16]
 
     @cache
     def build(name):
         checkpoint = folder / name
         with FileLock(folder / f"{name}.lock"):
             if not checkpoint.exists():
-                getattr(tiny_models, name)(checkpoint)
+                getattr(tiny_models, name)(folder / f"{name}.partial").rename(checkpoint)
         options = ModelOptions(str(checkpoint), folder / "cache", weights="fp16")
         return SimpleNamespace(checkpoint=checkpoint, export=prepare(options).path)
 

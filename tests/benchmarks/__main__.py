@@ -7,6 +7,7 @@ from tests.benchmarks import (
     deadlines,
     entropy,
     grammars,
+    hosting,
     pictures,
     race,
     ranks,
@@ -38,6 +39,9 @@ BENCHMARKS = {
     "calibration": ranks.fitted_on_the_manual,
     "deadlines": deadlines.under_overload,
     "refusals": refusals.past_each_limit,
+    "release": hosting.against_the_release,
+    "sharing": hosting.two_models,
+    "reloads": hosting.reloads,
     "memory": pictures.peak_memory,
     "start": pictures.warm_start,
 }

@@ -11,7 +11,7 @@ from vinotap_service.chat.grammar import CallRule, GrammarCompiler, OutputFormat
 from vinotap_service.chat.reply.parser import ReplyParser, Syntax
 from vinotap_service.chat.tokenizer import Tokenizer
 from vinotap_service.chat.vocabulary import Vocabulary
-from vinotap_service.engine.guide import Guidance, Guide
+from vinotap_service.engine.guide import Guide
 from vinotap_service.errors import RequestError
 
 ENDS = frozenset({1, 2})
@@ -27,7 +27,7 @@ def test_random_logits_give_the_format_with_either_kind_of_tokenizer(make, fast_
     closed = json.dumps(schema | {"type": "object", "additionalProperties": False})
     grammar = compiler.matcher(compiler.write(OutputFormat("json_schema", closed), None))
     for _ in range(10):
-        guide, tokens = Guide(Guidance(grammar), ENDS), []
+        guide, tokens = Guide(grammar, None, [], ENDS).fork(), []
         while not ENDS & set(tokens[-1:]):
             token = guide.forced() if fast_forward else None
             logits = rng.normal(size=len(vocabulary)).astype(np.float32)
@@ -50,7 +50,7 @@ def test_each_formats_parser_reads_what_its_grammar_writes(tools, syntax):
     (compiler, vocabulary), rng = tools, np.random.default_rng(0)
     rule = CallRule(syntax, (Tool("f", "", '{"properties": {"a": {"const": 1}}, "required": ["a"]}'),), True, False)
     assert {rule} == {pickle.loads(pickle.dumps(rule))}
-    guide, tokens = Guide(Guidance(compiler.matcher(compiler.write(None, rule))), ENDS), []
+    guide, tokens = Guide(compiler.matcher(compiler.write(None, rule)), None, [], ENDS).fork(), []
     while not ENDS & set(tokens[-1:]):
         tokens.append(int(guide.mask(rng.normal(size=len(vocabulary)).astype(np.float32)).argmax()))
         guide.accept(tokens[-1])

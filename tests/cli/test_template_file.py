@@ -1,7 +1,7 @@
 import pytest
 
-from vinotap_service.cli.loading import read_template
 from vinotap_service.errors import StartupError
+from vinotap_service.host.fetching import read_template
 
 SOURCE = "{% for m in messages %}é\n{{ m.content }}\n{% endfor %}"
 

@@ -14,10 +14,11 @@ import pytest
 from tests.support.valkey import Valkey
 from vinotap_service.chat.formats.calls import ToolCall
 from vinotap_service.chat.messages import Message, Picture
+from vinotap_service.config.schema import StoreOptions
 from vinotap_service.conversations import records
 from vinotap_service.conversations.redis import RedisStore
 from vinotap_service.conversations.sqlite import SqliteStore
-from vinotap_service.conversations.store import Head, Key, StoreOptions, Totals
+from vinotap_service.conversations.store import Head, Key, Totals
 from vinotap_service.errors import Reason, RequestError
 
 KEY = Key("ann", "a'; DROP TABLE turns; \0 \U0001f422")

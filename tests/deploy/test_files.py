@@ -9,7 +9,7 @@ import kubernetes_validate
 import yaml
 
 from tests.support.needs import ROOT
-from vinotap_service.cli.main import build_parser
+from vinotap_service.cli.main import parse
 
 # Docker's own parser. It brings Go's runtime, which can crash a process that has OpenVINO and torch in it.
 PARSE = """
@@ -23,7 +23,7 @@ def test_the_manifests_follow_kubernetes_schemas_and_use_real_flags():
     for document in documents:
         kubernetes_validate.validate(document, "1.33", strict=True)
     pods = [document["spec"]["template"]["spec"] for document in documents if document["kind"] == "Deployment"]
-    commands = [build_parser().parse_args(pod["containers"][0]["args"]) for pod in pods]
+    commands = [parse(pod["containers"][0]["args"])[0] for pod in pods]
     assert [command.command for command in commands] == ["service", "gateway"]
     assert all(
         pod["terminationGracePeriodSeconds"] > 10 + int(one.grace_period)

@@ -42,7 +42,13 @@ ray("start", "--address=127.0.0.1:6379", "--node-ip-address=127.0.0.2", "--dashb
 with Valkey(Path.home()) as valkey, vinotap.Client("127.0.0.1:50051", api_key="secret") as client:
     config = yaml.safe_load((ROOT / "deploy/ray.yaml").read_text())
     config["proxy_location"] = "HeadOnly"  # the nodes share their ports
-    config["applications"][0]["args"] = {"model": sys.argv[1], "store": valkey.url, "threads": 1, "api-key": "secret"}
+    models = [{"source": sys.argv[1]}, {"name": "second", "source": sys.argv[1], "preload": False}]
+    config["applications"][0]["args"] = {
+        "models": models,
+        "store": valkey.url,
+        "threads": 1,
+        "api-key": "secret operator",
+    }
     (file := Path.home() / "ray.yaml").write_text(yaml.safe_dump(config))
     subprocess.run([Path(sys.executable).with_name("serve"), "deploy", file], check=True)
 
@@ -58,4 +64,7 @@ with Valkey(Path.home()) as valkey, vinotap.Client("127.0.0.1:50051", api_key="s
         raise AssertionError("a wrong key was taken")
     except vinotap.VinotapError as error:
         assert error.reason == "INVALID_API_KEY"  # noqa: PT017
+    replica = client.with_metadata({"x-vinotap-affinity": "one"})
+    assert replica.generate_unary("Hi", model="second", max_tokens=1).model == "second"
+    assert [one.pid for one in replica.unload_model("second")] == [0]
     assert_a_proxy_serves(client)

@@ -1,5 +1,6 @@
 import json
 import re
+import threading
 from contextlib import ExitStack, closing
 
 import pytest
@@ -57,6 +58,20 @@ def test_a_long_document_keeps_its_cached_prefix_while_typing(text_server):
     usages = [complete(text_server, PROSE[:end], max_tokens=1).usage for end in range(13_000, 13_200, 10)]
     assert all(512 <= usage.prompt_tokens <= 1024 for usage in usages)
     assert sum(usage.prompt_tokens - usage.cached_tokens > 40 for usage in usages[1:]) <= 1
+
+
+def test_a_context_past_the_limit_on_text_is_refused_and_the_stream_stays_open(text_server):
+    refused = threading.Event()
+
+    def requests():
+        yield AutocompleteRequest(context="a " * (2**22 + 1))
+        refused.wait(60)
+        yield AutocompleteRequest(context="Thank you very mu", max_tokens=1)
+
+    answers = text_server.client.autocomplete(requests())
+    assert "--max-text-mb" in next(answers).failure.message
+    refused.set()
+    assert next(answers).suggestion == "ch"
 
 
 def test_the_socket(text_server):

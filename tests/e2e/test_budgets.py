@@ -1,26 +1,14 @@
 """Deadlines, latency targets, power modes and ranks. How well deadlines hold under load is a benchmark."""
 
-import asyncio
 import time
 
 import pytest
 
 import vinotap
-from tests.support import models
 from tests.support.api import RefusalError, checked, chunks_of, picture, user
 from tests.support.models import PROSE
 from tests.support.pictures import NUMBER_QUESTION, number_png
 from tests.support.servers import Server, run_vinotap, wait_for
-from vinotap_service.budgets.costs import CostModel
-from vinotap_service.chat.messages import Message
-from vinotap_service.engine.job import Job, Prompt
-from vinotap_service.engine.sampling import Sampling
-from vinotap_service.errors import Reason, RequestError
-from vinotap_service.serving.bridge import EngineBridge
-from vinotap_service.serving.entropy import EntropyOptions
-from vinotap_service.serving.governing import Governor
-from vinotap_service.serving.options import SamplingOptions
-from vinotap_service.serving.request import Request, Wishes
 
 HELLO = {"messages": [user("Hello")], "max_tokens": 4, "temperature": 0}
 
@@ -142,68 +130,3 @@ def test_only_automatic_detail_is_given_up(vision_server):
     assert [ask("auto", "eco-battery"), ask("auto", "max-perf")] == [(["picture_tiles"], False), ([], True)]
     with pytest.raises(RefusalError, match="idle"):
         post(vision_server, {"x-deadline-ms": "300"}, messages=[user(picture(number_png(8), "high"))])
-
-
-class Slow(CostModel):
-    """Fixed costs, so that the governor's choices do not hang on this machine's speed."""
-
-    def step(self, variant, spans):
-        rank = int(variant.removeprefix("rank") or 16)
-        rows = sum(length for _, length in spans)
-        return rank / 16 * (1 + 0.1 * rows) if rows else 0
-
-
-@pytest.fixture(scope="module")
-def decide(tiny_export):
-    served = models.served(models.load(tiny_export), min_rank=12)
-    served.ranks, served.costs = [16, 12, 8], Slow()
-
-    async def decide(wishes, running=(), recommended=16, **fields):
-        bridge = EngineBridge(served.engine, print)
-        bridge.submitted = dict.fromkeys(running, time.monotonic())
-        governor = Governor(served, bridge)
-        governor.controller._level = [16, 12].index(recommended)
-        request = Request(
-            [Message("user", ("Hi",))],
-            options=SamplingOptions(max_tokens=fields.pop("most", 100)),
-            wishes=Wishes(**wishes),
-            **fields,
-        )
-        try:
-            plan = await governor.fit(served.resolve(request))
-        finally:
-            await bridge.close(Exception())
-        return plan.given_up, plan.rank
-
-    return lambda *arguments, **fields: asyncio.run(decide(*arguments, **fields))
-
-
-@pytest.mark.parametrize(
-    ("wishes", "given_up", "rank"),
-    [
-        ({}, (), 16),
-        ({"deadline_ms": 2_000_000}, (), 16),
-        ({"deadline_ms": 1_200_000}, ("lookahead",), 16),
-        ({"deadline_ms": 500_000}, ("lookahead", "thinking"), 16),
-        ({"deadline_ms": 20_000}, ("lookahead", "thinking", "rank"), 12),
-        ({"deadline_ms": 20_000, "active_rank_override": 16}, ("lookahead", "thinking"), 16),
-        ({"deadline_ms": 20_000, "power_mode": "max-perf"}, (), 16),
-        ({"sla_latency_ms": 1000}, ("lookahead", "rank"), 12),
-        ({"power_mode": "eco-battery"}, ("lookahead", "thinking", "rank"), 8),
-    ],
-)
-def test_what_is_given_up_and_in_which_order(decide, wishes, given_up, rank):
-    assert decide(wishes, most=1000, entropy=EntropyOptions(), enable_thinking=True) == (given_up, rank)
-
-
-def test_no_rank_is_lowered_where_it_would_split_a_batch(decide):
-    running = [Job(Prompt([1]), Sampling(), 500, expected_tokens=500)]
-    assert [decide({}, others, recommended=12)[1] for others in ([], running)] == [12, 16]
-    assert decide({"power_mode": "eco-battery"}, running) == ((), 16)
-
-
-def test_a_deadline_that_only_a_busy_service_misses_is_worth_a_retry(decide):
-    ahead = Job(Prompt([1] * 2000), Sampling(), 5, queue_by=0)
-    with pytest.raises(RequestError, match="too busy") as caught:
-        decide({"deadline_ms": 20_000}, [ahead])
-    assert caught.value.reason is Reason.OVERLOADED

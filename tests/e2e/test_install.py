@@ -83,7 +83,7 @@ def test_an_installed_vinotap_serves_offline_without_torch(source, repository, w
     with Server(executable=venv / "bin/vinotap", cwd=tmp_path, **watched) as server:
         assert "906" in HttpApi(server.ready()).ask([user(picture(number_png(906)), NUMBER_QUESTION)]).text
         libraries = [" ".join(one.path for one in process.memory_maps()) for process in server.processes()]
-    assert sorted("libopenvino" in mapped for mapped in libraries) == [False, False, True]
+    assert sum("libopenvino" in mapped for mapped in libraries) == 1  # the worker alone
     assert not any("libtorch" in mapped for mapped in libraries)
 
 

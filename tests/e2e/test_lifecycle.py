@@ -27,7 +27,7 @@ def grpc_health(server):
 def test_while_loading_health_says_so_and_ctrl_c_leaves_no_converter(tiny_checkpoint, tmp_path):
     port = free_port()
     with Server(tiny_checkpoint, "--cache-dir", tmp_path, "--health-port", port) as server:
-        wait_for(lambda: server.health() == "loading" and len(server.processes()) == 4)
+        wait_for(lambda: server.health() == "loading" and len(server.processes()) == 5)  # with the converter
         health = server.http.get("/health")
         assert (health.status_code, grpc_health(server)) == (503, "NOT_SERVING")
         assert health.json()["detail"].startswith("Converting")
@@ -87,7 +87,7 @@ def test_the_parts_run_alone_and_unseeded_replies_vary_across_restarts(tiny_expo
                 )
                 with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as probe:
                     assert probe.get("/health").json() == {"status": "ok"}
-                    assert "vinotap_generated_tokens_total 32" in probe.get("/metrics").text
+                    assert f'vinotap_generated_tokens_total{{model="{tiny_export}"}} 32' in probe.get("/metrics").text
             wait_for(lambda: gateway.health() == "unavailable")
         assert (
             gateway.http.get("/version", headers={"Origin": "https://a.example"}).headers["access-control-allow-origin"]

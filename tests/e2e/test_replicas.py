@@ -85,7 +85,8 @@ def test_the_operators_routes_cover_every_replica(pair, pids):
     assert pair.http.get("/stats").json()["totals"]["completed"] == before + 2
     assert [one["address"] for one in pair.replicas()] == pair.targets
     assert all(
-        f'vinotap_kv_blocks_total{{replica="{target}"}}' in pair.http.get("/metrics").text for target in pair.targets
+        f'vinotap_kv_blocks_total{{model="{TEXT_MODEL}",replica="{target}"}}' in pair.http.get("/metrics").text
+        for target in pair.targets
     )
     assert pair.http.get("/health").json()["load"]["max_requests"] == 64
 
@@ -188,12 +189,12 @@ def test_sigterm_lets_streams_finish_admits_nobody_and_exits_0(tiny_export):
 def test_a_stuck_engine_is_restarted():
     # One step for the whole prompt takes far longer than the limit.
     with Server(TEXT_MODEL, "--stall-timeout", 1, "--step-tokens", 8000) as server:
-        pid = server.ready().client.status().pid
-        with pytest.raises(vinotap.VinotapError, match="shutting down"):
+        pid = server.ready().client.hosted_models()[0].pid
+        with pytest.raises(vinotap.VinotapError, match=r"has failed.*--stall-timeout"):
             server.client.replicas()[0].generate_unary(PROSE[:30_000], max_tokens=1)
         assert server.health() != "ok"
         wait_for(lambda: not psutil.pid_exists(pid))
-        assert server.ready().client.status().pid != pid
+        assert server.ready().client.hosted_models()[0].pid != pid
         assert "--stall-timeout" in server.log
 
 

@@ -5,6 +5,7 @@ import shutil
 import ssl
 import uuid
 from contextlib import suppress
+from dataclasses import replace
 
 import grpc
 import httpx
@@ -21,9 +22,9 @@ from tests.support.api import chat_events
 from tests.support.models import PROSE
 from tests.support.servers import Handler, Server, free_port, http_server, run_vinotap, wait_for
 from vinotap_gateway.app import create_app
-from vinotap_gateway.options import GatewayOptions
+from vinotap_service.cli.gateway import gateway_options
 from vinotap_service.cli.security import read_keys
-from vinotap_service.cli.settings import Settings
+from vinotap_service.config.schema import Network, Security, Settings
 from vinotap_service.keys import Keys
 
 OPEN = {"/health", "/", "/ui/{name}", "grpc.health.v1.Health"}
@@ -73,9 +74,7 @@ def routes_of(router):
 
 @pytest.mark.parametrize("key", [None, "wrong", "ann", "ann:ann-key"])
 def test_every_route_needs_a_key(guarded, key):
-    routes = [
-        route for route in routes_of(create_app(Settings().part(GatewayOptions), Keys())) if route.path not in OPEN
-    ]
+    routes = [route for route in routes_of(create_app(gateway_options(Settings()), Keys())) if route.path not in OPEN]
     assert {"/chat", "/v1/completions", "/ws/autocomplete", "/docs"} <= {route.path for route in routes}
     for route in routes:
         for method in getattr(route, "methods", ()):
@@ -187,7 +186,8 @@ def test_on_loopback_only_local_host_names_are_taken(guarded, host, status):
 def test_a_bad_key_is_not_shown_and_an_open_port_gets_a_warning(caplog):
     result = run_vinotap("serve", "--api-key", "ann:two words")
     assert result.stderr == "vinotap: --api-key must be TENANT:KEY or KEY, in ASCII with no spaces.\n"
-    for settings in Settings(), Settings(host="0.0.0.0", api_key=("key",)), Settings(host="0.0.0.0"):
+    everywhere = Settings(network=Network(host="0.0.0.0"))
+    for settings in Settings(), replace(everywhere, security=Security(api_key=("key",))), everywhere:
         read_keys(settings, 8000)
     assert [record.getMessage()[:31] for record in caplog.records] == ["Anyone who can reach port 8000 "]
 

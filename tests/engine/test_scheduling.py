@@ -299,8 +299,9 @@ def test_a_step_that_cannot_be_repeated_fails_all_in_it_and_corrupts_none():
 
 def test_a_fault_of_the_loop_itself_is_reported():
     engine, crashes = new_engine(FakeRunner(block_count=2)), queue.Queue()
-    thread = EngineThread(engine, deliver=lambda updates: 1 / 0, crashed=crashes.put)
-    thread.submit(job([1]))
+    thread = EngineThread(engine, deliver=lambda updates, load: 1 / 0, yield_turn=print, crashed=crashes.put)
+    thread.grant_turn(math.inf)
+    thread.call(lambda: engine.submit(job([1])))
     assert isinstance(crashes.get(timeout=30), ZeroDivisionError)
 
 

@@ -12,8 +12,8 @@ import trustme
 
 from tests.support.servers import Handler, http_server
 from vinotap_service.chat.messages import Picture
+from vinotap_service.config.schema import Limits
 from vinotap_service.errors import RequestError
-from vinotap_service.limits import Limits
 from vinotap_service.media.addresses import AddressPolicy
 from vinotap_service.media.fetching import Fetcher
 

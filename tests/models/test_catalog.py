@@ -7,8 +7,8 @@ import pytest
 from filelock import FileLock
 
 from vinotap_service.cli.models import list_models, print_table, remove_models
+from vinotap_service.config.schema import ModelOptions
 from vinotap_service.errors import StartupError
-from vinotap_service.models.options import ModelOptions
 from vinotap_service.models.store import catalog
 from vinotap_service.models.store.entries import ORIGIN, Origin, build_once, entry_name, note
 from vinotap_service.models.store.preparation import prepare

@@ -1,6 +1,5 @@
 """How the engine schedules a request must not change its logits. Through the real runner."""
 
-import asyncio
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from vinotap_service.chat.messages import Message, Picture
 from vinotap_service.engine.job import Job, Started, Token
 from vinotap_service.engine.runner import Chunk
 from vinotap_service.engine.sampling import Sampler, Sampling
-from vinotap_service.serving.request import Request
+from vinotap_service.tasks.generate.request import Request
 
 TOLERANCE = 0.05
 
@@ -22,7 +21,7 @@ TOLERANCE = 0.05
 class Rig:
     def __init__(self, model):
         loaded = models.load(model, weights="fp16", kv_cache_mb=64, engine="paged")
-        self.runner, served = loaded.runner, models.served(loaded)
+        self.runner, served = loaded.runner, models.Stages(loaded)
         encoded, encode = {}, self.runner.encode  # a cold engine for each run need not mean a slow one
         self.runner.encode = lambda tile: (
             encoded.get(tile.key) if tile.key in encoded else encoded.setdefault(tile.key, encode(tile))
@@ -31,7 +30,7 @@ class Rig:
         for index, length in enumerate((700, 40, 170)):
             pictures = (Picture(number_png(index), "low"),) if served.card.vision else ()
             request = Request([Message("user", (*pictures, PROSE[index * 500 :][:length]))])
-            self.jobs.append(Job(asyncio.run(served.plan(request))[0].job.prompt, Sampling(seed=index), 12))
+            self.jobs.append(Job(served.job(request).prompt, Sampling(seed=index), 12))
 
     def logits(self, engine, *jobs):
         """Each job's logits at each of its tokens, with the tokens forced so that runs can be compared."""

@@ -1,7 +1,5 @@
 """Gemma 4, LFM2 and the fallback, on tiny random weights, against transformers' logits."""
 
-import asyncio
-
 import numpy as np
 import pytest
 import torch
@@ -11,16 +9,15 @@ from tests.support import models
 from tests.support.models import PROSE, only, run_jobs
 from tests.support.pictures import draw_text, encode
 from vinotap_service.chat.messages import Message, Picture
+from vinotap_service.config.schema import SamplingOptions
 from vinotap_service.engine.job import Started, Token
 from vinotap_service.engine.sampling import Sampler
-from vinotap_service.engine.scheduler import SchedulerConfig
 from vinotap_service.errors import RequestError, StartupError
 from vinotap_service.models.families.gemma4 import Gemma4
 from vinotap_service.models.families.lfm2 import Lfm2
 from vinotap_service.models.runtime.graph import make_paged
 from vinotap_service.models.store import verification
-from vinotap_service.serving.options import SamplingOptions
-from vinotap_service.serving.request import RawPrompt, Request
+from vinotap_service.tasks.generate.request import Output, RawPrompt, Request
 
 BOTH_WAYS = pytest.param("gemma4_both_ways", marks=pytest.mark.slow)
 CARD = draw_text("42", (400, 300), background="orange")
@@ -30,17 +27,17 @@ TOLERANCE = 2e-3
 
 class Model:
     def __init__(self, built, step_tokens=256, **options):
-        self.served = models.served(
-            models.load(built.export, ov_config=EXACT, **options), budget=SchedulerConfig(step_tokens)
-        )
+        self.served = models.Stages(models.load(built.export, ov_config=EXACT, **options), step_tokens)
         self.folder = built.checkpoint
         kind = "AutoModelForImageTextToText" if self.served.card.vision else "AutoModelForCausalLM"
         self.reference = getattr(transformers, kind).from_pretrained(self.folder, dtype=torch.float32)
 
     def job(self, *parts, n=1):
         options = SamplingOptions(max_tokens=40, temperature=1)
-        request = Request([Message("user", parts)], options=options, n=n, ignore_eos=True, seed=len(parts[-1]))
-        return asyncio.run(self.served.plan(request))[0].job
+        request = Request(
+            [Message("user", parts)], sampling=options, output=Output(n, ignore_eos=True), seed=len(parts[-1])
+        )
+        return self.served.job(request)
 
     def picture_inputs(self, job, parts, **processing):
         """What the model's own processor makes of the message, after checking that its tokens are the job's."""
@@ -64,7 +61,7 @@ class Model:
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Sampler, "pick", recording)
-            updates = run_jobs(self.served.engine, *jobs)
+            updates = run_jobs(self.served.engine, *jobs, guide=self.served.guide)
         assert len(seen) == sum(job.choices for job in jobs)
         for sampler, picks in seen.items():
             [job] = [job for job in jobs if job.sampling is sampler._sampling]
@@ -118,7 +115,7 @@ def test_another_vision_family_runs_on_the_fallback(tiny, caplog):
     with pytest.raises(RequestError, match="no low detail"):
         model.job(Picture(encode(CARD), "low"), "Hi")
     with pytest.raises(RequestError, match="cannot score a prompt"):
-        asyncio.run(model.served.plan(Request(prompts=[RawPrompt("Hi")], echo=True, logprobs=True)))
+        model.served.job(Request(prompts=[RawPrompt("Hi")], output=Output(echo=True, logprobs=True)))
 
 
 @pytest.mark.slow

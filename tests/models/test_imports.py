@@ -12,7 +12,7 @@ LOAD = """
 from vinotap_service.budgets.costs import CostModel
 from vinotap_service.engine.core import Engine
 from vinotap_service.models.loading import load_model
-from vinotap_service.models.options import ModelOptions
+from vinotap_service.config.schema import ModelOptions
 from vinotap_service.models.runtime.devices import encode_sample
 runner = load_model(ModelOptions({model!r}, Path({cache!r}), threads={threads}, engine="paged")).runner
 assert (encode_sample(runner) is None) == (runner.image_tokens is None)

@@ -1,7 +1,5 @@
 """transformers in float32 is the reference for what a model should compute."""
 
-import asyncio
-
 import numpy as np
 import pytest
 import torch
@@ -13,16 +11,16 @@ from tests.support.pictures import draw_text, encode
 from vinotap_service.chat.messages import Message, Picture
 from vinotap_service.engine.job import Job, PromptDone
 from vinotap_service.engine.sampling import Sampling
-from vinotap_service.serving.request import RawPrompt, Request
+from vinotap_service.tasks.generate.request import RawPrompt, Request
 
 WIDE, SMALL = draw_text("Objects 2718", (1200, 300)), draw_text("9", (300, 200), background="orange")
 
 
 def score(model, source, **options):
     """The prompt's tokens as vinotap builds them, and its scores for all but the first."""
-    served = models.served(models.load(model, **options))
+    served = models.Stages(models.load(model, **options))
     request = Request(prompts=[RawPrompt(source)]) if isinstance(source, str) else Request(messages=source)
-    prompt = asyncio.run(served.plan(request))[0].job.prompt
+    prompt = served.job(request).prompt
     [updates] = run_jobs(served.engine, Job(prompt, Sampling(), 0, top_logprobs=1, score_prompt=True))
     return prompt.tokens, only(PromptDone, updates)[0].scores
 

@@ -17,8 +17,8 @@ import pytest
 from tests.support import models
 from tests.support.servers import VINOTAP, Handler, environment, free_port, http_server, is_gone, run_vinotap, wait_for
 from vinotap_service import progress, resources
+from vinotap_service.config.schema import ModelOptions
 from vinotap_service.errors import StartupError
-from vinotap_service.models.options import ModelOptions
 from vinotap_service.models.runtime.compiler import Compiler
 from vinotap_service.models.store import catalog
 from vinotap_service.models.store.entries import build_once
@@ -137,7 +137,7 @@ def test_a_killed_conversion_and_concurrent_ones_leave_one_whole_model(tiny_chec
 PREPARE = """
 import pathlib, sys
 from vinotap_service import isolation, logs
-from vinotap_service.models.options import ModelOptions
+from vinotap_service.config.schema import ModelOptions
 from vinotap_service.models.store.preparation import prepare
 
 isolation.forbid_torch()

@@ -9,10 +9,10 @@ from transformers import AutoModelForCausalLM
 from tests.support import models
 from tests.support.models import GPT2_MODEL, PROSE, TEXT_MODEL, checkpoint
 from tests.support.servers import CACHE_DIR
+from vinotap_service.config.schema import ModelOptions
 from vinotap_service.engine.job import Prompt
 from vinotap_service.engine.runner import Chunk, tables_for
 from vinotap_service.errors import StartupError
-from vinotap_service.models.options import ModelOptions
 from vinotap_service.models.variants import reduction, variant_of
 from vinotap_service.models.variants.ranks import Ranks, Samples
 

@@ -1,6 +1,5 @@
 """Speculation on the real runner. Drafts are scripted, so that every kind of rejection happens."""
 
-import asyncio
 import random
 from collections import Counter
 from dataclasses import replace
@@ -13,11 +12,11 @@ from tests.support.models import PROSE, new_engine, only, run_jobs
 from tests.support.pictures import number_png
 from vinotap_service.chat.grammar import OutputFormat
 from vinotap_service.chat.messages import Message, Picture
+from vinotap_service.config.schema import SamplingOptions
 from vinotap_service.engine.decoding.prompt_lookup import Drafter, Guess, Lookup
 from vinotap_service.engine.job import Job, Prompt, Started, Token
 from vinotap_service.engine.sampling import Sampling
-from vinotap_service.serving.options import SamplingOptions
-from vinotap_service.serving.request import Request
+from vinotap_service.tasks.generate.request import Output, Request
 
 
 @pytest.fixture(autouse=True)
@@ -33,13 +32,11 @@ def tokens_of(updates, choice=0):
 @pytest.mark.parametrize("name", ["qwen3", "lfm2", pytest.param("gemma4_both_ways", marks=pytest.mark.slow)])
 def test_a_seeded_reply_is_the_same_with_drafts_and_leaves_a_sound_cache(tiny, name, output, monkeypatch):
     loaded, rng = models.load(tiny(name).export, ov_config={"KV_CACHE_PRECISION": "f32"}), random.Random(0)
-    served = models.served(loaded)
+    served = models.Stages(loaded)
     parts = (*[Picture(number_png(7), "low")] * served.card.vision, PROSE[:200])
     options = SamplingOptions(max_tokens=100, temperature=0.8, repetition_penalty=1.2)
-    job = asyncio.run(
-        served.plan(Request([Message("user", parts)], options=options, seed=1, n=2, output_format=output))
-    )[0].job
-    [plain] = run_jobs(new_engine(loaded.runner, speculation=False), job)
+    job = served.job(Request([Message("user", parts)], sampling=options, seed=1, output=Output(n=2, format=output)))
+    [plain] = run_jobs(new_engine(loaded.runner, speculation=False), job, guide=served.guide)
     whole = [job.prompt.tokens + [token.id for token in tokens_of(plain, choice)] for choice in (0, 1)]
     follow_up = Job(replace(job.prompt, tokens=whole[0]), Sampling(0), 3, top_logprobs=0)
     [cold] = run_jobs(new_engine(loaded.runner, speculation=False), follow_up)
@@ -49,7 +46,7 @@ def test_a_seeded_reply_is_the_same_with_drafts_and_leaves_a_sound_cache(tiny, n
         return Guess([token if rng.random() < 0.85 else 99 for token in reply[len(lookup._tokens) :][:9]])
 
     monkeypatch.setattr(Lookup, "guess", mostly_right)
-    [drafted] = run_jobs(engine := new_engine(loaded.runner), job)
+    [drafted] = run_jobs(engine := new_engine(loaded.runner), job, guide=served.guide)
     for choice in (0, 1):
         assert job.prompt.tokens + [token.id for token in tokens_of(drafted, choice)] == whole[choice]
     assert len({token.at for token in tokens_of(drafted)}) < len({token.at for token in tokens_of(plain)})

@@ -1,19 +1,33 @@
 """The models that tests use, and ways to run them in this process."""
 
+import asyncio
 import os
 from pathlib import Path
 from pydoc_data.topics import topics
+from types import SimpleNamespace
 
 from huggingface_hub import snapshot_download
 
 from tests.support.servers import CACHE_DIR
+from vinotap_service.budgets.costs import CostModel
+from vinotap_service.config.schema import Limits, ModelOptions, ModelSettings, Serving
 from vinotap_service.engine.core import Engine
+from vinotap_service.engine.guide import Guide
 from vinotap_service.engine.job import Failed
 from vinotap_service.engine.scheduler import SchedulerConfig
+from vinotap_service.media.addresses import AddressPolicy
+from vinotap_service.media.fetching import Fetcher
 from vinotap_service.models.loading import load_model
-from vinotap_service.models.options import ModelOptions
+from vinotap_service.models.store.files import ModelFiles, read_tokenizer
 from vinotap_service.models.store.folder import SMALL_FILES
-from vinotap_service.serving.model import ServedModel, ServingOptions
+from vinotap_service.processes.helpers import Helpers
+from vinotap_service.tasks.generate.fit import fit
+from vinotap_service.tasks.generate.prepare import prepare
+from vinotap_service.tasks.generate.resolve import resolve
+from vinotap_service.tasks.metrics import Metrics
+from vinotap_service.tasks.model import Caller, Lease, ServedModel
+from vinotap_service.tasks.processor import Processor
+from vinotap_service.worker import main as worker
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -37,19 +51,50 @@ def load(model, **options):
     return loaded
 
 
-def served(loaded, **options):
-    return ServedModel(loaded, ServingOptions("test", **options))
+class Stages:
+    """The stages before `run`, and an engine to run their jobs by hand. No process is started."""
+
+    def __init__(self, loaded, step_tokens=256, **groups):
+        async def expand(pixels):
+            return loaded.runner.expand(pixels)
+
+        settings = ModelSettings("test", serving=Serving(step_tokens=step_tokens), **groups)
+        files = ModelFiles(loaded.folder, read_tokenizer(loaded.folder, CACHE_DIR))
+        self.processor = Processor(files, loaded.facts, settings, Limits(), Helpers(), expand)
+        client = SimpleNamespace(costs=CostModel())
+        fetcher = Fetcher(AddressPolicy(), Limits())
+        self.model = ServedModel(
+            settings, Limits(), files, loaded.facts, self.processor, fetcher, client, Metrics(dict)
+        )
+        self.card = self.model.card
+        self.engine = worker.new_engine(loaded, settings.serving)
+
+    def fit(self, request):
+        async def stages():
+            async with resolve(request, Lease(self.model), Caller()) as resolved:
+                return await fit(resolved, await prepare(resolved, self.model), self.model)
+
+        return asyncio.run(stages())
+
+    def job(self, request):
+        return self.fit(request).jobs[0]
+
+    def guide(self, job):
+        if guidance := job.guidance:
+            matcher = self.processor.grammars.build().matcher(guidance.grammar) if guidance.grammar else None
+            return Guide(matcher, guidance.thought, self.processor.vocabulary.token_bytes, job.end_tokens)
+        return None
 
 
 def new_engine(runner, costs=None, **budget):
     return Engine(runner, SchedulerConfig(**budget), 2**26, costs)
 
 
-def run_jobs(engine, *jobs):
+def run_jobs(engine, *jobs, guide=lambda job: None):
     """Runs jobs together to their end, and returns each one's updates."""
     updates = {job: [] for job in jobs}
     for job in jobs:
-        engine.submit(job)
+        engine.submit(job, guide(job))
     while not engine.idle:
         for job, update in engine.step():
             if isinstance(update, Failed):

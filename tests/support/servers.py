@@ -113,7 +113,9 @@ class Server:
 
     def metric(self, name, **labels):
         samples = (sample for family in self.client.metrics() for sample in family.samples)
-        return sum(one.value for one in samples if one.name == f"vinotap_{name}" and dict(one.labels) == labels)
+        return sum(
+            one.value for one in samples if one.name == f"vinotap_{name}" and labels.items() <= dict(one.labels).items()
+        )
 
     def wait_until_idle(self):
         wait_for(lambda: not ((load := self.load()).running or load.waiting or load.kv_blocks_used), 30)

@@ -3,8 +3,9 @@
 import re
 import threading
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
+import tokenizers
 from cachetools import LRUCache
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, regex_to_lark
 
@@ -14,7 +15,7 @@ from vinotap_service.chat.formats.lark import json_rule, literal
 from vinotap_service.chat.jsontext import read_object
 from vinotap_service.chat.tokenizer import Tokenizer
 from vinotap_service.errors import Reason, RequestError, invalid
-from vinotap_service.limits import MIB
+from vinotap_service.resources import MIB
 
 _COMBINATORS = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties"}
 _CACHE_BYTES = 32 * MIB
@@ -53,8 +54,9 @@ class GrammarCompiler:
         self._lock = threading.Lock()
         self._cache: LRUCache[str, tuple[LLMatcher, int]] = LRUCache(_CACHE_BYTES, getsizeof=lambda entry: entry[1])
 
-    def compile(self, output: OutputFormat | None, calls: CallRule | None) -> LLMatcher:
-        return self.matcher(self.write(output, calls))
+    @classmethod
+    def from_definition(cls, definition: str, token_bytes: list[bytes], ends: frozenset[int], max_depth: int) -> Self:
+        return cls(Tokenizer(tokenizers.Tokenizer.from_str(definition)), token_bytes, ends, max_depth)
 
     def write(self, output: OutputFormat | None, calls: CallRule | None) -> str:
         """The grammar's text, checked by compiling it. With both arguments, a reply is either calls or the output."""

@@ -16,6 +16,11 @@ class Picture:
     detail: Detail = "auto"
     field: str = "image"  # where it stands in the request, for errors
 
+    @property
+    def data(self) -> bytes:
+        assert isinstance(self.source, bytes), "a URL is fetched when the request is resolved"
+        return self.source
+
 
 @dataclass(frozen=True, slots=True)
 class Message:

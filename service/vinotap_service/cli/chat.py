@@ -1,6 +1,8 @@
 """`vinotap chat`: a terminal client."""
 
+import os
 import re
+import stat
 import sys
 import time
 from collections.abc import Iterator
@@ -12,28 +14,27 @@ import vinotap
 from vinotap.messages import Detail
 from vinotap.v1 import status_pb2
 from vinotap.v1.message_pb2 import Message, Part
-from vinotap_service.cli.security import client_tls
-from vinotap_service.cli.settings import Settings
+from vinotap_service.cli.security import connect
+from vinotap_service.config.schema import Settings
 from vinotap_service.errors import StartupError
-from vinotap_service.keys import Keys
-from vinotap_service.serving.options import OPTION_NAMES
+from vinotap_service.textfiles import decode
 
 _HELP = "/image FILE adds a picture to your next message, /reset starts over, /exit or Ctrl-D leaves."
 # A terminal would obey these, and a model can be talked into writing them.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def chat(settings: Settings, message: str | None, images: list[str], detail: Detail, system: str | None) -> int:
+def chat(
+    settings: Settings, model: str, message: str | None, images: list[str], detail: Detail, system: str | None
+) -> int:
     pictures = [_picture(source, detail) for source in images]
     opening = [vinotap.system(system)] if system else []
-    history = list(opening)
-    options = {name: getattr(settings, name) for name in OPTION_NAMES}
-    options["enable_thinking"] = settings.enable_thinking or None  # unless asked for, as the service has it
-    failed = False
-    key = Keys(settings.api_key).any_key()
-    with vinotap.Client(settings.target, api_key=key, credentials=client_tls(settings)) as client:
-        _wait_for_model(client)
-        for line in _typed_lines() if message is None else [message]:
+    history, defaults, failed = list(opening), settings.models[0], False
+    # Unless it is asked for, thinking is as the service has it.
+    options = {**vars(defaults.sampling), "model": model, "enable_thinking": defaults.chat.enable_thinking or None}
+    with connect(settings) as client:
+        _wait_for_start(client)
+        for line in _typed_lines() if message is None else [_with_piped_input(message)]:
             command, _, argument = line.partition(" ") if message is None else ("", "", "")
             try:
                 if command in ("/exit", "/quit"):
@@ -58,17 +59,20 @@ def _picture(source: str, detail: Detail) -> Part:
         raise StartupError(f"Cannot read the picture {source}: {error.strerror}.") from None
 
 
-def _wait_for_model(client: vinotap.Client) -> None:
+def _wait_for_start(client: vinotap.Client) -> None:
     told = ""
-    try:
-        while (status := client.status(timeout=10)).state == status_pb2.STATE_LOADING:
-            if status.detail != told:
-                print(f"{(told := status.detail)} ...", file=sys.stderr)
-            time.sleep(0.5)
-    except vinotap.VinotapError as error:
-        if error.reason == "INVALID_API_KEY":
-            raise StartupError("The service needs a valid key; set --api-key.") from None
-        raise StartupError(f"No service answers at {client.target}; run `vinotap serve`, or set --target.") from None
+    while (status := client.status(timeout=10)).state == status_pb2.STATE_LOADING:
+        if status.detail != told:
+            print(f"{(told := status.detail)} ...", file=sys.stderr)
+        time.sleep(0.5)
+
+
+def _with_piped_input(message: str) -> str:
+    """`cat notes.txt | vinotap chat "Summarize this"` sends the file, and then the message."""
+    mode = os.fstat(0).st_mode
+    if not (stat.S_ISFIFO(mode) or stat.S_ISREG(mode)):
+        return message
+    return "\n\n".join(filter(None, (decode(sys.stdin.buffer.read(), "the piped input").strip("\n"), message)))
 
 
 def _typed_lines() -> Iterator[str]:

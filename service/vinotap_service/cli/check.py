@@ -9,19 +9,20 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
-from vinotap_service.chat.formats.calls import Tool, ToolCall
+from vinotap_service.chat.formats.calls import Tool
 from vinotap_service.chat.grammar import OutputFormat
 from vinotap_service.chat.messages import Message, Picture
-from vinotap_service.chat.reply.events import Called, Done, Reasoning, Text
-from vinotap_service.cli.loading import load_served_model
+from vinotap_service.chat.reply.events import Done, Timing
 from vinotap_service.cli.service import new_service
-from vinotap_service.cli.settings import Settings
+from vinotap_service.config.schema import SamplingOptions, Settings
 from vinotap_service.errors import gist
-from vinotap_service.limits import MIB
-from vinotap_service.serving.metrics import resident_bytes
-from vinotap_service.serving.options import SamplingOptions
-from vinotap_service.serving.request import RawPrompt, Request
-from vinotap_service.serving.service import Service
+from vinotap_service.host.service import Service, Wanted
+from vinotap_service.resources import MIB, resident_bytes
+from vinotap_service.tasks.generate.history import Reply
+from vinotap_service.tasks.generate.request import Output, RawPrompt, Request, Templating, ToolUse
+from vinotap_service.tasks.generate.task import generate
+from vinotap_service.tasks.meter import Meter
+from vinotap_service.tasks.model import Caller
 
 _CITY = json.dumps(
     {
@@ -34,21 +35,20 @@ _CITY = json.dumps(
 
 
 @dataclass
-class _Reply:
-    done: Done
-    text: str = ""
-    thought: str = ""
-    calls: list[ToolCall] = field(default_factory=list)
+class _Reply(Reply):
+    timing: Timing = field(default_factory=lambda: Timing(0, 0, 0, 0))
 
 
 def check(settings: Settings) -> int:
-    return asyncio.new_event_loop().run_until_complete(_check(replace(settings, reasoning_format="separate")))
+    """Each model in turn, alone."""
+    loop = asyncio.new_event_loop()
+    return max([loop.run_until_complete(_check(replace(settings, models=(model,)))) for model in settings.models])
 
 
 async def _check(settings: Settings) -> int:
     service = new_service(settings)
-    service.serve(load_served_model(settings))
-    card = service.model.card
+    await service.start()
+    card = service.host.models[0].card
     print(f"{card.id}: {card.family}, {card.parameters / 1e6:,.0f}M parameters in {card.weights}, {card.engine} engine")
     print(f"on {card.device} in {card.precision}, with a context of {card.context_length} tokens\n")
     trials: list[tuple[str, bool, Callable[[Service], Awaitable[tuple[bool, _Reply]]]]] = [
@@ -75,8 +75,8 @@ async def _check(settings: Settings) -> int:
 
 
 async def _print_costs(service: Service) -> None:
-    prompt = RawPrompt(list(range(100, 100 + min(256, service.model.card.context_length // 2))))
-    timing = (await _ask(service, 64, prompts=[prompt], ignore_eos=True)).done.timing
+    prompt = RawPrompt(list(range(100, 100 + min(256, service.host.models[0].card.context_length // 2))))
+    timing = (await _ask(service, 64, prompts=[prompt], output=Output(ignore_eos=True))).timing
     reading = len(prompt.content) / timing.ttft_ms * 1000
     print(f"\nspeed      {reading:.0f} tokens/s reading a prompt, {timing.tokens_per_second:.1f} tokens/s writing")
     print(f"memory     {resident_bytes() // MIB} MiB resident")
@@ -96,40 +96,40 @@ async def _picture(service: Service) -> tuple[bool, _Reply]:
 
 
 async def _thinking(service: Service) -> tuple[bool, _Reply]:
-    question = _question(service, "What is 17 + 25?")
-    reply = await _ask(service, 768, **question, enable_thinking=True, reasoning_effort="low")
-    return bool(reply.thought) and "42" in reply.text, reply
+    question = _question(service, "What is 17 + 25?") | {"templating": Templating(True, "low")}
+    reply = await _ask(service, 768, **question)
+    return bool(reply.reasoning) and "42" in reply.text, reply
 
 
 async def _tool_call(service: Service) -> tuple[bool, _Reply]:
     """The model is left to choose, so that its own format is what gets tried."""
     tool = Tool("get_weather", "Gets the current weather in a city.", _CITY)
-    reply = await _ask(service, 96, **_question(service, "What is the weather in Oslo now?"), tools=[tool])
+    reply = await _ask(service, 96, **_question(service, "What is the weather in Oslo now?"), tool_use=ToolUse((tool,)))
     return any(call.name == tool.name and "Oslo" in call.arguments for call in reply.calls), reply
 
 
 async def _schema(service: Service) -> tuple[bool, _Reply]:
     question = _question(service, "Give the capital of France as JSON.")
-    reply = await _ask(service, 96, **question, output_format=OutputFormat("json_schema", _CITY))
+    reply = await _ask(service, 96, **question, output=Output(format=OutputFormat("json_schema", _CITY)))
     return json.loads(reply.text).keys() == {"city"}, reply
 
 
 def _question(service: Service, *parts: str | Picture) -> dict[str, Any]:
-    if service.model.card.chat_template:
-        return {"messages": [Message("user", parts)], "template_variables": {"enable_thinking": False}}
+    if service.host.models[0].card.chat_template:
+        return {"messages": [Message("user", parts)], "templating": Templating(enable_thinking=False)}
     return {"prompts": [RawPrompt(f"Q: What is the capital of Italy?\nA: Rome\nQ: {parts[-1]}\nA:")]}
 
 
 async def _ask(service: Service, max_tokens: int, **fields: Any) -> _Reply:
-    request = Request(options=SamplingOptions(max_tokens=max_tokens, temperature=0), **fields)
-    events = [event async for event, _ in service.generate(request)]
-    [done] = [event for event in events if isinstance(event, Done)]
-    text, thought = (
-        "".join(e.text for e in events if isinstance(e, Text) and type(e) is kind) for kind in (Text, Reasoning)
-    )
-    return _Reply(done, text, thought, [event.call for event in events if isinstance(event, Called)])
+    request, caller = Request(sampling=SamplingOptions(max_tokens=max_tokens, temperature=0), **fields), Caller()
+    async with service.lease(Wanted(""), caller) as lease:
+        reply, meter = _Reply(), Meter(lease.model, caller, request.budget.arrived)
+        async for event in generate(request, lease, caller, service.conversations, meter):
+            reply.add(event)
+            reply.timing = event.timing if isinstance(event, Done) else reply.timing
+    return reply
 
 
 def _describe(reply: _Reply) -> str:
     said = " ".join(f"{call.name}({call.arguments})" for call in reply.calls) or reply.text
-    return f"{reply.done.timing.ttft_ms:>6.0f} ms to the first token  {said[:60]!r}"
+    return f"{reply.timing.ttft_ms:>6.0f} ms to the first token  {said[:60]!r}"

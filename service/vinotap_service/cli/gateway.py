@@ -5,7 +5,7 @@ import logging
 import signal
 import socket
 import time
-from dataclasses import replace
+from dataclasses import fields
 from types import FrameType
 
 import uvicorn
@@ -13,10 +13,10 @@ import uvicorn
 from vinotap_gateway.app import create_app
 from vinotap_gateway.options import GatewayOptions
 from vinotap_service.cli import security
-from vinotap_service.cli.settings import Settings
-from vinotap_service.limits import MIB
+from vinotap_service.config.schema import Settings
 from vinotap_service.logs import set_up_traces
 from vinotap_service.processes import children, ports
+from vinotap_service.resources import MIB
 
 log = logging.getLogger(__name__)
 
@@ -54,26 +54,31 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
+def gateway_options(settings: Settings) -> GatewayOptions:
+    values = vars(settings.network) | vars(settings.security) | vars(settings.limits)
+    values |= {} if ports.is_loopback(settings.network.host) else {"allow_host": ("*",)}
+    return GatewayOptions(**{one.name: values[one.name] for one in fields(GatewayOptions)})
+
+
 def run_gateway(settings: Settings) -> int:
-    listener = ports.inherited() or ports.listen(settings.host, settings.http_port, "--http-port")
-    security.server_tls(settings)  # for its errors
-    options = settings.part(GatewayOptions)
-    options = options if ports.is_loopback(settings.host) else replace(options, allow_host=("*",))
-    send_last_spans = set_up_traces(settings.otlp_endpoint, "gateway")
+    host, port, tls = settings.network.host, settings.network.http_port, settings.security
+    listener = ports.inherited() or ports.listen(host, port, "--http-port")
+    security.server_tls(tls)  # for its errors
+    send_last_spans = set_up_traces(settings.operation.otlp_endpoint, "gateway")
     config = uvicorn.Config(
-        create_app(options, security.read_keys(settings, settings.http_port), security.client_tls(settings)),
+        create_app(gateway_options(settings), security.read_keys(settings, port), security.client_tls(tls)),
         log_config=None,
         access_log=False,
         timeout_keep_alive=75,  # outlasts the pools of clients, which would otherwise race with its closing
         timeout_graceful_shutdown=3,  # after the grace period
-        ws_max_size=min(_LARGEST_SOCKET_MESSAGE, settings.max_request_mb * MIB),
-        ssl_certfile=settings.tls_cert,
-        ssl_keyfile=settings.tls_key,
+        ws_max_size=min(_LARGEST_SOCKET_MESSAGE, settings.limits.max_request_mb * MIB),
+        ssl_certfile=tls.tls_cert,
+        ssl_keyfile=tls.tls_key,
     )
-    server = _Server(config, settings.grace_period)
+    server = _Server(config, settings.operation.grace_period)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)  # uvicorn raises the signal again once it has stopped
-    url = f"{'https' if settings.tls_cert else 'http'}://{ports.address(settings.host, settings.http_port)}"
+    url = f"{'https' if tls.tls_cert else 'http'}://{ports.address(host, port)}"
     log.info("The gateway is at %s, and its OpenAI API at %s/v1", url, url)
     server.run([listener])
     send_last_spans()

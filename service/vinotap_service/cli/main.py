@@ -5,65 +5,60 @@ import logging
 import os
 import sys
 from importlib.metadata import version
+from pkgutil import resolve_name
 from typing import NoReturn
 
-from vinotap_service.cli.settings import FLAGS, Settings, flag_name, read_settings
+from vinotap_service.config.flags import FLAGS, add_flags
+from vinotap_service.config.schema import DEFAULT_MODEL, LOADING, Settings
+from vinotap_service.config.sources import read_settings
 from vinotap_service.errors import StartupError
 from vinotap_service.isolation import forbid_torch
 from vinotap_service.logs import set_up_logs
 from vinotap_service.processes.children import follow_parent
 
+# Each command's summary and function, which is imported only to be run.
 _COMMANDS = {
-    "serve": "run the service and the gateway",
-    "service": "run the gRPC service alone",
-    "gateway": "run the HTTP gateway alone",
-    "prepare": "download, convert and compile a model ahead of time",
-    "check": "try a model on this machine, and report what works",
-    "chat": "chat with a running service",
+    "serve": ("run the service and the gateway", "host.supervisor:supervise"),
+    "service": ("run the gRPC service alone", "cli.service:run_service"),
+    "gateway": ("run the HTTP gateway alone", "cli.gateway:run_gateway"),
+    "pull": ("download, convert and compile models ahead of time", "cli.prepare:prepare"),
+    "prepare": ("the same as pull", "cli.prepare:prepare"),
+    "list": ("list the models on disk, with their sizes", "cli.models:list_models"),
+    "rm": ("delete models from disk", "cli.models:remove_models"),
+    "ps": ("show which models a running service has loaded", "cli.ps:ps"),
+    "check": ("try models on this machine, and report what works", "cli.check:check"),
+    "chat": ("chat with a running service", "cli.chat:chat"),
 }
+_OPERANDS = {**dict.fromkeys(LOADING, " [MODEL ...]"), "rm": " MODEL ...", "chat": " [MESSAGE]"}
+_EPILOG = "Each setting is also a variable and a key of the config file: --top-k is VINOTAP_TOP_K and top_k."
 _INTERRUPTED = 130
 
 
-def build_parser() -> argparse.ArgumentParser:
+def parse(words: list[str]) -> tuple[argparse.Namespace, dict[str, str]]:
+    """The arguments, and the settings among them as they were typed."""
     parser = argparse.ArgumentParser("vinotap", description="Serves language and vision models on OpenVINO.")
     parser.add_argument("--version", action="version", version=f"vinotap {version('vinotap')}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    defaults = Settings()
-    for command, summary in _COMMANDS.items():
-        epilog = "Each flag is also an environment variable: --top-k is VINOTAP_TOP_K."
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for command, (summary, _) in _COMMANDS.items():
+        usage = f"vinotap {command} [OPTIONS]{_OPERANDS.get(command, '')}"
         # No abbreviations, since a new flag would break the scripts that use one.
-        options = commands.add_parser(command, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
-        for name, flag in FLAGS.items():
-            if command not in flag.commands:
-                continue
-            default = getattr(defaults, name)
-            default = ",".join(map(str, default)) if isinstance(default, tuple) else default
-            text = (f"{flag.help} ({default})" if default else flag.help).replace("%", "%%")
-            if name == "model":
-                options.add_argument("model", nargs="?", metavar="MODEL", help=text)
-            elif default is False:
-                options.add_argument(flag_name(name), action="store_const", const="true", help=text)
-            else:
-                options.add_argument(
-                    flag_name(name), action="append" if flag.repeats else "store", metavar="X", help=text
-                )
-        if command == "chat":
-            options.add_argument("message", nargs="?", help="ask this and exit")
-            options.add_argument("--image", action="append", default=[], help="a file or URL for the first message")
-            options.add_argument("--detail", choices=("low", "auto", "high"), default="auto", help="of the pictures")
-            options.add_argument("--system", help="a system prompt")
-    return parser
+        options = commands.add_parser(
+            command, help=summary, usage=usage, description=summary, epilog=_EPILOG, allow_abbrev=False
+        )
+        if words[:1] == [command]:
+            _add_own_arguments(options, command)
+            flags = add_flags(options, command)
+    arguments = parser.parse_args(words)
+    settings = {name: value for name, value in vars(arguments).items() if name in FLAGS or name == "config"}
+    return arguments, flags(parsed_args=settings)()
 
 
 def main() -> NoReturn:
-    arguments = build_parser().parse_args()
-    given = {
-        name: ",".join(value) if isinstance(value, list) else value
-        for name, value in vars(arguments).items()
-        if name in FLAGS and value is not None
-    }
+    arguments, given = parse(sys.argv[1:])
     try:
-        status = _run(arguments, given)
+        settings = read_settings(arguments.command, given, getattr(arguments, "models", ()))
+        _set_up_process(arguments.command, settings)
+        status = _run(arguments, given, settings)
     except StartupError as error:
         logging.getLogger(__name__).debug("The cause:", exc_info=True)
         print(f"vinotap: {error}", file=sys.stderr)
@@ -75,42 +70,48 @@ def main() -> NoReturn:
     os._exit(status)
 
 
-def _run(arguments: argparse.Namespace, given: dict[str, str]) -> int:
-    settings = read_settings(arguments.command, given, os.environ)
-    _set_up_process(arguments.command, settings)
+def _add_own_arguments(options: argparse.ArgumentParser, command: str) -> None:
+    if command in LOADING:
+        about = f"hub ids, folders or names from --config; the first is the default ({DEFAULT_MODEL})"
+        options.add_argument("models", nargs="*", metavar="MODEL", help=about)
+    elif command == "rm":
+        options.add_argument("names", nargs="+", metavar="MODEL", help="as `vinotap list` shows them")
+        options.add_argument("--weights", dest="only", metavar="FORMAT", help="Only the copy with these weights")
+    elif command == "chat":
+        options.add_argument("message", nargs="?", metavar="MESSAGE", help="ask this, after any piped input, and exit")
+        options.add_argument("--model", default="", metavar="NAME", help="The model to ask; unset, the default one")
+        options.add_argument(
+            "--image", action="append", default=[], metavar="FILE", help="Or a URL; for the first message"
+        )
+        options.add_argument("--detail", choices=("low", "auto", "high"), default="auto", help="The detail of images")
+        options.add_argument("--system", metavar="TEXT", help="A system prompt")
+
+
+def _run(arguments: argparse.Namespace, given: dict[str, str], settings: Settings) -> int:
+    run, cache_dir = (
+        resolve_name(f"vinotap_service.{_COMMANDS[arguments.command][1]}"),
+        settings.models[0].options.cache_dir,
+    )
     match arguments.command:
         case "serve":
-            from vinotap_service.cli.supervisor import supervise
-
-            return supervise(settings, given)
-        case "service":
-            from vinotap_service.cli.service import run_service
-
-            return run_service(settings)
-        case "gateway":
-            from vinotap_service.cli.gateway import run_gateway
-
-            return run_gateway(settings)
-        case "prepare":
-            from vinotap_service.cli.loading import prepare
-
-            return prepare(settings)
-        case "check":
-            from vinotap_service.cli.check import check
-
-            return check(settings)
-        case _:
-            from vinotap_service.cli.chat import chat
-
-            return chat(settings, arguments.message, arguments.image, arguments.detail, arguments.system)
+            return int(run(settings, given, arguments.models))
+        case "list":
+            return int(run(cache_dir))
+        case "rm":
+            return int(run(cache_dir, arguments.names, arguments.only))
+        case "chat":
+            return int(
+                run(settings, arguments.model, arguments.message, arguments.image, arguments.detail, arguments.system)
+            )
+    return int(run(settings))
 
 
 def _set_up_process(command: str, settings: Settings) -> None:
     follow_parent()
     forbid_torch()
-    # Spare thread pools would spin on the cores that the model needs.
+    # Spare thread pools would spin on the cores that the models need.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # children only ever exec
     is_server = command in FLAGS["log_format"].commands
-    set_up_logs(settings.log_level, settings.log_format if is_server else "text", command)
+    set_up_logs(settings.operation.log_level, settings.operation.log_format if is_server else "text", command)

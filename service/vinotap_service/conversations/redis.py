@@ -11,11 +11,12 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import OutOfMemoryError, RedisError
 
+from vinotap_service.config.schema import StoreOptions
 from vinotap_service.conversations import store
 from vinotap_service.conversations.records import FORMAT
-from vinotap_service.conversations.store import Head, Key, Snapshot, StoreOptions, Totals
+from vinotap_service.conversations.store import Head, Key, Snapshot, Totals
 from vinotap_service.errors import StartupError, gist
-from vinotap_service.limits import MIB
+from vinotap_service.resources import MIB
 
 log = logging.getLogger(__name__)
 

@@ -11,11 +11,12 @@ from typing import TypeVar
 
 from filelock import FileLock
 
+from vinotap_service.config.schema import StoreOptions
 from vinotap_service.conversations import store
 from vinotap_service.conversations.records import FORMAT
-from vinotap_service.conversations.store import Head, Key, Snapshot, StoreOptions, Totals
+from vinotap_service.conversations.store import Head, Key, Snapshot, Totals
 from vinotap_service.errors import gist
-from vinotap_service.limits import MIB
+from vinotap_service.resources import MIB
 
 Result = TypeVar("Result")
 

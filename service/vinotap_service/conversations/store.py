@@ -1,19 +1,10 @@
 """What a conversation store must do. Each method is atomic, and fails with a RequestError."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from vinotap_service.conversations.records import FORMAT
 from vinotap_service.errors import Reason, RequestError
-
-
-@dataclass(frozen=True, slots=True)
-class StoreOptions:
-    data_dir: Path
-    store: str | None = None
-    conversation_ttl: float = 7 * 24 * 3600
-    store_mb: int = 1024
 
 
 class Key(NamedTuple):

@@ -9,6 +9,7 @@ from vinotap_service.engine.cache.coordinator import SequenceCache
 from vinotap_service.engine.cache.pool import BlockPool
 from vinotap_service.engine.decoding import STRATEGIES
 from vinotap_service.engine.decoding.plain import Pick
+from vinotap_service.engine.guide import Guide
 from vinotap_service.engine.job import Failed, Finished, Job, Progress, PromptDone, Started, Token, Update
 from vinotap_service.engine.logprobs import Floats, score
 from vinotap_service.engine.pacing import Costs
@@ -65,8 +66,9 @@ class Engine:
         tiles = {tile.key: tile for _, tile in job.prompt.tiles_in(computed, len(tokens))}.values()
         return computed, sum(tile.length for tile in tiles if not self._tiles.holds(job.cache_scope, tile))
 
-    def submit(self, job: Job) -> None:
-        self._scheduler.add(self._new_sequence(job))
+    def submit(self, job: Job, guide: Guide | None = None) -> None:
+        """`guide` is the job's guidance, compiled."""
+        self._scheduler.add(self._new_sequence(job, guide))
 
     def cancel(self, job: Job, choice: int | None = None) -> None:
         """Drops a job, or one of its choices. Nothing more is reported of it."""
@@ -94,8 +96,8 @@ class Engine:
             self._costs.observe_step(chunks[0].variant, [(one.start, len(one.tokens)) for one in chunks], seconds)
         return self._updates
 
-    def _new_sequence(self, job: Job, choice: int = 0) -> Sequence:
-        sequence = Sequence(job, self._runner, self._pools, choice)
+    def _new_sequence(self, job: Job, guide: Guide | None, choice: int = 0) -> Sequence:
+        sequence = Sequence(job, self._runner, self._pools, guide, choice)
         sequence.strategy = next(strategy for strategy in self._strategies if strategy.claim(sequence))
         return sequence
 
@@ -196,7 +198,10 @@ class Engine:
     def _fork(self, first: Sequence) -> list[Sequence]:
         """Forks a computed prompt into the job's choices."""
         self._updates.append((first.job, PromptDone(first.prompt_scores)))
-        choices = [first, *(self._new_sequence(first.job, choice) for choice in range(1, first.job.choices))]
+        choices = [
+            first,
+            *(self._new_sequence(first.job, first.guide, choice) for choice in range(1, first.job.choices)),
+        ]
         for sequence in choices:
             sequence.prefilled = True
         for other in choices[1:]:

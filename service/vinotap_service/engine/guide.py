@@ -1,7 +1,7 @@
 """Holds a reply to a grammar, and a thought to its budget."""
 
+import copy
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +17,6 @@ class Thought:
     closing: bytes
     open_at_start: bool
     budget: int | None
-    bytes_of: Callable[[int], bytes]
     forced_closing: list[int]  # the closing tag, with the newlines around it
     gap: list[int]  # only the newlines after it
     last_character: list[int]  # of the closing tag
@@ -25,16 +24,22 @@ class Thought:
 
 @dataclass(frozen=True, slots=True)
 class Guidance:
-    grammar: LLMatcher | None = None  # in its first state; it applies once any thought is closed
+    """Plain data. The worker compiles it into a Guide."""
+
+    grammar: str = ""  # in Lark; it applies once any thought is closed
     thought: Thought | None = None
+    reusable: bool = True  # whether the compiled grammar is worth a place in the cache
 
 
 class Guide:
     """The state of one sequence. It outlives preemption."""
 
-    def __init__(self, guidance: Guidance, end_tokens: frozenset[int]) -> None:
-        self._matcher = guidance.grammar and guidance.grammar.deep_copy()
-        self._thought = guidance.thought
+    def __init__(
+        self, matcher: LLMatcher | None, thought: Thought | None, token_bytes: list[bytes], end_tokens: frozenset[int]
+    ) -> None:
+        self._matcher = matcher
+        self._thought = thought
+        self._token_bytes = token_bytes
         self._end_tokens = sorted(end_tokens)
         self._thinking = bool(self._thought and self._thought.open_at_start)
         self._spent = 0
@@ -42,6 +47,13 @@ class Guide:
         self._due: deque[int] = deque()  # tokens that must come next, and that the grammar is not told of
         self._fast_forward: deque[int] = deque()
         self._enforce_budget()
+
+    def fork(self) -> "Guide":
+        """Each sequence uses a fork, since the compiled grammar is shared."""
+        fork = copy.copy(self)
+        fork._matcher = self._matcher and self._matcher.deep_copy()
+        fork._due, fork._fast_forward = self._due.copy(), self._fast_forward.copy()
+        return fork
 
     def mask(self, logits: Floats) -> Floats:
         """The logits, with minus infinity for each token that may not come next."""
@@ -80,7 +92,7 @@ class Guide:
             self._require_sound(self._matcher)
 
     def _follow(self, thought: Thought, token: int) -> None:
-        self._recent += thought.bytes_of(token)
+        self._recent += self._token_bytes[token]
         if not self._thinking:
             # Only the reply's first words can open a thought. Later the tag may be a word of the answer.
             start = self._recent.lstrip()

@@ -21,13 +21,13 @@ class Sequence:
 
     strategy: "Strategy"  # set by the engine
 
-    def __init__(self, job: Job, runner: Runner, pools: list[BlockPool], choice: int = 0) -> None:
+    def __init__(self, job: Job, runner: Runner, pools: list[BlockPool], guide: Guide | None, choice: int) -> None:
         self.job = job
         self.choice = choice
         self.tokens = list(job.prompt.tokens)
         self.cache = SequenceCache(runner, pools, job, self.tokens)
         self.sampler = Sampler(job.sampling, self.tokens, choice)
-        self.guide = job.guidance and Guide(job.guidance, job.end_tokens)
+        self.guide = guide and guide.fork()
         self.prompt_scores: list[Score] = []
         self.started = choice > 0  # only the first choice reports the job's start
         self.prefilled = False  # its prompt has been computed, even if it was preempted since

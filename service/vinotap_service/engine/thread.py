@@ -1,12 +1,13 @@
 """The thread that owns the engine. Commands reach it by a queue, and its results leave at most once per step."""
 
+import math
 import queue
 import threading
 import time
 from collections.abc import Callable
 
-from vinotap_service.engine.core import Engine, Updates
-from vinotap_service.engine.job import Job, Token
+from vinotap_service.engine.core import Engine, Load, Updates
+from vinotap_service.engine.job import Token
 
 # Sending a message takes CPU from the model. So with many streams and quick steps, a few steps share one.
 _CROWD = 8
@@ -14,33 +15,37 @@ _HOLD_SECONDS = 0.08
 
 
 class EngineThread:
-    """`deliver` and `crashed` are called on the engine's thread. Any thread may use the methods and read `load`."""
+    """The callbacks are called on the engine's thread. Any thread may use the methods and read the attributes.
+
+    It runs steps only during a turn. `yield_turn` says that it holds none, and whether it has work.
+    """
 
     def __init__(
-        self, engine: Engine, deliver: Callable[[Updates], object], crashed: Callable[[Exception], object]
+        self,
+        engine: Engine,
+        deliver: Callable[[Updates, Load], object],
+        yield_turn: Callable[[bool], object],
+        crashed: Callable[[Exception], object],
     ) -> None:
-        self.load = engine.load()
+        self.load = self._delivered_load = engine.load()
         self.step_began: float | None = None  # time.monotonic(), while a step runs
         self._engine = engine
         self._held: Updates = []
-        self._deliver = deliver
-        self._crashed = crashed
+        self._deliver, self._yield_turn, self._crashed = deliver, yield_turn, crashed
+        self._turn_ends: float | None = None
+        self._asked = False  # for a turn; it is never taken back, so that no grant can cross a retraction
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._run, name="engine", daemon=True).start()
 
-    def submit(self, job: Job) -> None:
-        self._commands.put(lambda: self._engine.submit(job))
+    def call(self, command: Callable[[], None]) -> None:
+        """Runs `command` between two steps."""
+        self._commands.put(command)
 
-    def cancel(self, job: Job, choice: int | None = None) -> None:
-        self._commands.put(lambda: self._engine.cancel(job, choice))
+    def grant_turn(self, seconds: float) -> None:
+        self.call(lambda: setattr(self, "_turn_ends", time.monotonic() + seconds))
 
-    def set_paused(self, job: Job, paused: bool) -> None:
-        self._commands.put(lambda: self._engine.set_paused(job, paused))
-
-    def stop(self, timeout: float) -> None:
+    def stop(self) -> None:
         self._commands.put(None)
-        self._thread.join(timeout)
 
     def _run(self) -> None:
         try:
@@ -57,9 +62,9 @@ class EngineThread:
             self._crashed(error)
 
     def _flush(self) -> None:
-        if self._held:
-            self._deliver(self._held)
-            self._held = []
+        if self._held or self.load != self._delivered_load:
+            self._deliver(self._held, self.load)
+            self._held, self._delivered_load = [], self.load
 
     def _can_wait(self, updates: Updates) -> bool:
         return len(self.load.running) >= _CROWD and all(
@@ -67,11 +72,20 @@ class EngineThread:
         )
 
     def _obey(self) -> bool:
-        """Applies the queued commands, sleeping while there is no work. False means stop."""
-        while self._engine.idle or not self._commands.empty():
+        """Applies the queued commands, and sleeps until there is both work and a turn. False means stop."""
+        while not self._commands.empty() or not self._may_step():
             self._flush()  # the next step may be far off, or long
             if (command := self._commands.get()) is None:
                 return False
             command()
             self.load = self._engine.load()
         return True
+
+    def _may_step(self) -> bool:
+        has_work, ends = not self._engine.idle, self._turn_ends
+        if ends is not None and (ends == math.inf or (has_work and time.monotonic() < ends)):
+            return has_work
+        if ends is not None or (has_work and not self._asked):
+            self._turn_ends, self._asked = None, has_work
+            self._yield_turn(has_work)
+        return False

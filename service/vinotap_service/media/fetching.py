@@ -13,9 +13,10 @@ from urllib.parse import unquote_to_bytes
 import httpx
 
 from vinotap_service.chat.messages import Picture
+from vinotap_service.config.schema import Limits
 from vinotap_service.errors import Reason, RequestError, gist
-from vinotap_service.limits import MIB, Limits
 from vinotap_service.media.addresses import AddressPolicy
+from vinotap_service.resources import MIB
 
 Resolver = Callable[[str], Awaitable[list[str]]]
 

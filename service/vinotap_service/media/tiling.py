@@ -1,6 +1,7 @@
-"""Cuts picture files into tiles, and remembers the result by content."""
+"""Cuts image files into the tiles that a model's vision encoder takes."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -9,7 +10,6 @@ from PIL import Image
 
 from vinotap_service.chat.messages import Detail, Picture
 from vinotap_service.engine.job import Tile
-from vinotap_service.lru import SizedCache
 from vinotap_service.media.decoding import decode_picture, open_picture
 
 
@@ -22,7 +22,7 @@ class Layout:
 
 
 class Tiler(Protocol):
-    """The part of a model family that prepares pictures. It is called from several threads."""
+    """The part of a model family that prepares images."""
 
     marker: str  # what the chat template writes for a picture
     placeholder: int  # the token that stands where a tile's embeddings go
@@ -41,25 +41,23 @@ class CutPicture:
 
 
 class PictureCutter:
-    def __init__(self, tiler: Tiler, max_megapixels: float, cache_bytes: int) -> None:
-        self.tiler = tiler
+    """Runs in a helper process, since a decoder cannot be interrupted."""
+
+    def __init__(self, new_tiler: Callable[[], Tiler], max_megapixels: float) -> None:
+        self._tiler = new_tiler()
         self._max_megapixels = max_megapixels
-        self._cache: SizedCache[bytes, CutPicture] = SizedCache(cache_bytes)
 
-    def count_tokens(self, picture: Picture, data: bytes) -> int:
-        image = open_picture(data, picture.field, self._max_megapixels)
-        return self.tiler.count_tokens(image.width, image.height, picture.detail)
+    def count_tokens(self, pictures: list[Picture]) -> int:
+        """From the files' headers alone."""
+        return sum(self._tiler.count_tokens(*self._open(picture).size, picture.detail) for picture in pictures)
 
-    def cut(self, picture: Picture, data: bytes, tenant: str = "") -> CutPicture:
-        key = hashlib.sha256(data).digest() + f"{picture.detail} {tenant}".encode()
-        if cut := self._cache.get(key):
-            return cut
-        image = decode_picture(open_picture(data, picture.field, self._max_megapixels), picture.field)
-        layout = self.tiler.lay_out(image, picture.detail)
-        tiles = [Tile(_key_of(pixels), length, pixels, self.tiler.indivisible) for pixels, length in layout.tiles]
-        cut = CutPicture(layout.text, tiles)
-        self._cache.put(key, cut, sum(tile.pixels.nbytes for tile in tiles))
-        return cut
+    def cut(self, picture: Picture) -> CutPicture:
+        layout = self._tiler.lay_out(decode_picture(self._open(picture), picture.field), picture.detail)
+        tiles = [Tile(_key_of(pixels), length, pixels, self._tiler.indivisible) for pixels, length in layout.tiles]
+        return CutPicture(layout.text, tiles)
+
+    def _open(self, picture: Picture) -> Image.Image:
+        return open_picture(picture.data, picture.field, self._max_megapixels)
 
 
 def _key_of(pixels: NDArray[Any]) -> bytes:

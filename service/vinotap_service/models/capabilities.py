@@ -22,3 +22,23 @@ class ImageTokens:
     marker: str = ""  # what the chat template writes for an image; "" means the placeholder token's own text
     placeholder: int  # the token that an image's embeddings replace
     indivisible: bool = False  # a tile's tokens attend to each other both ways, so they must share a step
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelFacts:
+    """What a worker tells the service about the model that it has loaded."""
+
+    capabilities: frozenset[Capability]
+    image_tokens: ImageTokens | None
+    vocabulary_size: int  # the width of the logits
+    context_length: int
+    blocks: int
+    cache_bytes: int
+    engine: str
+    device: str
+    devices: list[str]  # all that are present
+    precision: str
+    weights: str
+    parameters: int
+    size_bytes: int
+    digest: str

@@ -2,16 +2,18 @@
 
 import hashlib
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
 import openvino as ov
 
+from vinotap_service.config.schema import ModelOptions
 from vinotap_service.engine.runner import Chunk, tables_for
 from vinotap_service.errors import StartupError, gist
+from vinotap_service.models.capabilities import ModelFacts
 from vinotap_service.models.families import PAGED_FAMILIES, family_of
-from vinotap_service.models.options import ModelOptions
 from vinotap_service.models.runtime import memory
 from vinotap_service.models.runtime.compiler import Compiler, bound_kernel_cache
 from vinotap_service.models.runtime.devices import open_on_best_device
@@ -36,12 +38,23 @@ class LoadedModel:
     context_length: int
     digest: str  # changes with all that affects results
 
+    @property
+    def facts(self) -> ModelFacts:
+        stated = "capabilities", "image_tokens", "vocabulary_size", "cache_bytes", "engine", "device", "precision"
+        return ModelFacts(
+            **{name: getattr(self.runner, name) for name in stated},
+            context_length=self.context_length,
+            blocks=self.runner.block_count,
+            devices=list(ov.Core().available_devices),
+            weights=self.weights.format,
+            parameters=self.weights.count,
+            size_bytes=self.size_bytes,
+            digest=self.digest,
+        )
 
-def present_devices() -> list[str]:
-    return list(ov.Core().available_devices)
 
-
-def load_model(options: ModelOptions, report: Report = log.info) -> LoadedModel:
+def load_model(options: ModelOptions, report: Report = log.info, variants: Mapping[str, Path] = {}) -> LoadedModel:
+    """`variants` has the graph of each."""
     bound_kernel_cache(options)
     folder = prepare(options, report)
     size = sum(file.stat().st_size for file in folder.files("openvino_*model.bin"))
@@ -58,6 +71,11 @@ def load_model(options: ModelOptions, report: Report = log.info) -> LoadedModel:
     else:
         report(f"Compiling {folder.name}")
         runner = _open_paged(folder, options, context, size)
+    for name, graph in variants.items():
+        if not isinstance(runner, PagedRunner):
+            raise StartupError(f"{folder.name} runs on the fallback engine, which has no ranks; leave out --ranks.")
+        memory.require_room_to_serve(name, graph.with_suffix(".bin").stat().st_size)
+        runner.add_variant(name, graph)
     if (room := runner.block_count * runner.block_size) < context:
         log.warning("The cache holds %d tokens, which limits the context; --kv-cache-mb sets its size", room)
     identity = (

@@ -2,87 +2,96 @@
 
 import asyncio
 import logging
-import re
 import time
-import uuid
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from opentelemetry import propagate, trace
 
+from vinotap import VinotapError, metadata
 from vinotap_service.errors import Reason, RequestError, gist
+from vinotap_service.host.service import Service
 from vinotap_service.keys import Keys
-from vinotap_service.rpc.errors import Context, abort
-from vinotap_service.serving.metrics import Metrics
-from vinotap_service.serving.service import Service
+from vinotap_service.rpc.errors import Context, set_status
+from vinotap_service.tasks.metrics import Metrics
+from vinotap_service.tasks.model import Caller
 
 log = logging.getLogger(__name__)
 tracer = trace.get_tracer(__name__)
 
-_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_POLLED = ("ListModels", "ListHostedModels", "GetTelemetry")
 # The caller's clock starts first, so its cancellation arrives just before the deadline does here.
 _DEADLINE_SLACK_SECONDS = 0.05
 
 
-@dataclass(frozen=True, slots=True)
-class Caller:
-    tenant: str
-    request_id: str
-    facts: dict[str, float]  # for the log and the trace: figures only, never what was said
-
-
-def tenant_in(metadata: Iterable[Any], keys: Keys) -> str:
-    given = dict(tuple(metadata))
+def identify(entries: Iterable[Any] | None, keys: Keys) -> Caller:
+    given = dict(tuple(entries or ()))
+    caller = Caller(exact_model=metadata.EXACT_MODEL in given)
     if not keys.required:  # anyone may call, so a gateway's word is as good as any
-        return str(given.get("x-vinotap-tenant", ""))
-    tenant = keys.tenant_of(given.get("authorization", ""))
-    if tenant is None:
+        caller.tenant = given.get(metadata.TENANT, "")
+        caller.operator = not caller.tenant or metadata.OPERATOR in given
+    elif (tenant := keys.tenant_of(authorization := given.get("authorization", ""))) is not None:
+        caller.tenant, caller.operator = tenant, keys.is_operator(authorization)
+    else:
         message = 'The API key is missing or wrong. Send it as "authorization: Bearer KEY".'
         raise RequestError(Reason.INVALID_API_KEY, message)
-    return tenant
+    return caller
 
 
 @asynccontextmanager
 async def handling(method: str, context: Context, service: Service) -> AsyncIterator[Caller]:
-    """Also turns a failure into a status."""
-    metrics, began, outcome, facts = service.metrics, time.monotonic(), "ok", dict[str, float]()
-    metadata: dict[str, Any] = dict(tuple(context.invocation_metadata() or ()))
-    given = metadata.get("x-request-id", "")
-    tags = {"request_id": given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex}
-    span = tracer.start_span(method, propagate.extract(metadata), trace.SpanKind.SERVER, tags)
-    metrics.requests.labels(method).inc()
+    """Also turns a failure into a status, and swallows it. The guard has checked the key."""
+    began, outcome, given = time.monotonic(), "ok", dict[str, Any](tuple(context.invocation_metadata() or ()))
+    caller = identify(given.items(), service.keys)
+    tags = {"request_id": metadata.request_id(given.get(metadata.REQUEST_ID, ""))}
+    caller.request_id = tags["request_id"]
+    span = tracer.start_span(method, propagate.extract(given), trace.SpanKind.SERVER, tags)
+    service.metrics.requests.labels(method).inc()
     try:
-        yield Caller(tenant_in(metadata.items(), service.keys), tags["request_id"], facts)
+        yield caller
     except (asyncio.CancelledError, GeneratorExit):
-        outcome = _count_departure(context, metrics)
+        outcome = _count_departure(context, caller, service.metrics)
         raise
     except Exception as error:
-        if not isinstance(error, RequestError) and context.done():  # writing to a caller who has left
-            outcome = _count_departure(context, metrics)
-            return
-        failure = as_request_error(error, method, tags["request_id"])
-        outcome = failure.reason.name.lower()
-        span.set_status(trace.StatusCode.ERROR, outcome)
-        await abort(context, failure, metrics)
+        if not isinstance(error, RequestError | VinotapError) and context.done():  # writing to a caller who has left
+            outcome = _count_departure(context, caller, service.metrics)
+        else:
+            outcome = refuse(context, error, service, caller)
+            span.set_status(trace.StatusCode.ERROR, outcome)
     finally:
+        facts: dict[str, Any] = {**caller.facts, **({"model": caller.model} if caller.model else {})}
         span.set_attributes({"outcome": outcome, **facts})
         span.end()
-        milliseconds = round(1000 * (time.monotonic() - began), 1)
-        level = logging.DEBUG if method in ("ListModels", "GetTelemetry") else logging.INFO
-        log.log(level, "%s %s", method, outcome, extra={**tags, "facts": {"ms": milliseconds, **facts}})
+        facts = {"ms": round(1000 * (time.monotonic() - began), 1), **facts}
+        level = logging.DEBUG if method in _POLLED else logging.INFO
+        log.log(level, "%s %s", method, outcome, extra={**tags, "facts": facts})
 
 
-def as_request_error(error: Exception, method: str, request_id: str) -> RequestError:
+def refuse(context: Context, error: Exception, service: Service, caller: Caller) -> str:
+    """Returns the name of the reason."""
+    failure = as_request_error(error, caller)
+    service.metrics.count_failure(caller.model, failure.reason)
+    set_status(context, failure)
+    # A frame that names an error, as one that awaits a failed task does, forms a cycle with its traceback. The request
+    # in those frames would stay until a collection, which Python schedules by objects and not by bytes.
+    link: BaseException | None = error
+    while link:
+        link.__traceback__, link = None, link.__context__
+    return failure.reason.name.lower()
+
+
+def as_request_error(error: Exception, caller: Caller) -> RequestError:
     if isinstance(error, RequestError):
         return error
-    log.error("%s failed", method, exc_info=error, extra={"request_id": request_id})
+    if isinstance(error, VinotapError):  # from the checks that the gateway shares
+        return RequestError(Reason[error.reason], error.message, error.field)
+    log.error("A call failed", exc_info=error, extra={"request_id": caller.request_id})
     return RequestError(Reason.INTERNAL, f"The service failed: {gist(error)}.")
 
 
-def _count_departure(context: Context, metrics: Metrics) -> str:
+def _count_departure(context: Context, caller: Caller, metrics: Metrics) -> str:
     left = context.time_remaining()
     timed_out = left is not None and left < _DEADLINE_SLACK_SECONDS
-    (metrics.timeouts if timed_out else metrics.cancellations).inc()
+    (metrics.timeouts if timed_out else metrics.cancellations).labels(caller.model).inc()
     return "timed out" if timed_out else "cancelled"

@@ -12,11 +12,10 @@ from vinotap.v1 import conversation_pb2_grpc, message_pb2
 from vinotap_service.chat.messages import Message, Picture
 from vinotap_service.conversations import records
 from vinotap_service.conversations.store import Head, Key, Snapshot
-from vinotap_service.errors import Reason, RequestError
+from vinotap_service.errors import Reason, RequestError, require_range
+from vinotap_service.host.service import Service
 from vinotap_service.rpc.calls import handling
 from vinotap_service.rpc.errors import Context
-from vinotap_service.serving.options import require_range
-from vinotap_service.serving.service import Service
 
 _DEFAULT_PAGE, _LARGEST_PAGE = 100, 1000
 

@@ -1,45 +1,40 @@
 """Health and metrics over plain HTTP, for proxies and probes that cannot speak gRPC."""
 
-import asyncio
-import json
-import re
 import socket
-from contextlib import closing, suppress
-from http import HTTPStatus
+from contextlib import AbstractContextManager, nullcontext
 
+import uvicorn
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.routing import Route
 
-from vinotap_service.serving.service import Service, State
-
-_PATIENCE_SECONDS = 10
+from vinotap_service.host.service import Service, State
 
 
-async def serve_health(service: Service, listener: socket.socket) -> asyncio.Server:
+class _Server(uvicorn.Server):
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()  # they are the service's
+
+
+async def serve_health(service: Service, listener: socket.socket) -> None:
     """It answers on the service's own event loop, so a service that is stuck does not look healthy."""
 
-    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with closing(writer), suppress(OSError, EOFError, ValueError, asyncio.LimitOverrunError):
-            async with asyncio.timeout(_PATIENCE_SECONDS):
-                method, target, rest = (await reader.readuntil(b"\r\n\r\n")).split(b" ", 2)
-                key = re.search(rb"(?im)^authorization:(.*)$", rest)
-                status, kind, body = _page(service, target.partition(b"?")[0], key[1].decode() if key else "")
-                head = f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: {kind}\r\n"
-                head += f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
-                writer.write(head.encode() + (b"" if method == b"HEAD" else body))
-                await writer.drain()
+    async def health(request: Request) -> Response:
+        state = service.state
+        # To HAProxy, 404 means "send nothing new, but let the streams finish".
+        draining = state is State.STOPPING and request.url.path == "/health/haproxy"
+        status = 200 if state is State.READY else 404 if draining else 503
+        return JSONResponse({"status": "ok" if state is State.READY else state.name.lower()}, status)
 
-    return await asyncio.start_server(answer, sock=listener)
+    async def metrics(request: Request) -> Response:
+        if service.keys.tenant_of(request.headers.get("authorization", "")) is None:
+            return PlainTextResponse("The API key is missing or wrong.\n", 401)
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-
-def _page(service: Service, path: bytes, authorization: str) -> tuple[HTTPStatus, str, bytes]:
-    if path == b"/metrics":
-        if service.keys.tenant_of(authorization) is None:
-            return HTTPStatus.UNAUTHORIZED, "text/plain", b"The API key is missing or wrong.\n"
-        return HTTPStatus.OK, CONTENT_TYPE_LATEST, generate_latest(service.metrics.registry)
-    if path not in (b"/health", b"/health/haproxy", b"/"):
-        return HTTPStatus.NOT_FOUND, "text/plain", b"This port serves /health and /metrics.\n"
-    ready = service.state is State.READY
-    body = json.dumps({"status": "ok" if ready else service.state.name.lower()}).encode()
-    if path == b"/health/haproxy" and service.state is State.STOPPING:
-        return HTTPStatus.NOT_FOUND, "application/json", body  # to HAProxy, "let its streams finish"
-    return HTTPStatus.OK if ready else HTTPStatus.SERVICE_UNAVAILABLE, "application/json", body
+    # HAProxy's own default for a check is OPTIONS.
+    routes = [Route(path, health, methods=["GET", "OPTIONS"]) for path in ("/", "/health", "/health/haproxy")]
+    app = Starlette(routes=[*routes, Route("/metrics", metrics)])
+    config = uvicorn.Config(app, http="h11", ws="none", lifespan="off", log_config=None, access_log=False)
+    await _Server(config).serve([listener])

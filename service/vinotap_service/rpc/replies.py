@@ -18,7 +18,7 @@ from vinotap_service.chat.reply.events import (
     TokenLogprob,
     Traced,
 )
-from vinotap_service.serving.meter import Meter
+from vinotap_service.tasks.meter import Meter
 
 _FINISH_REASONS = {
     "stop": pb.FINISH_REASON_STOP,

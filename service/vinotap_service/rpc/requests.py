@@ -1,20 +1,21 @@
 """Protobuf requests to the service's own types."""
 
+import math
+import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields
 from typing import Any, Literal, TypeVar
 
 from google.protobuf import struct_pb2
 
+from vinotap.limits import require_counts
 from vinotap.v1 import budget_pb2, entropy_pb2, generation_pb2, message_pb2
 from vinotap_service.chat.formats.calls import Tool, ToolCall
 from vinotap_service.chat.grammar import OutputFormat
 from vinotap_service.chat.messages import Detail, Message, Picture, Role
+from vinotap_service.config.schema import EntropyOptions, Limits, SamplingOptions
 from vinotap_service.errors import invalid, over_limit
-from vinotap_service.limits import Limits
-from vinotap_service.serving.entropy import EntropyOptions
-from vinotap_service.serving.options import OPTION_NAMES, SamplingOptions
-from vinotap_service.serving.request import RawPrompt, Request, Wishes
+from vinotap_service.tasks.generate.request import Budget, Output, RawPrompt, Request, Templating, ToolUse
 
 Name = TypeVar("Name")
 
@@ -48,68 +49,70 @@ _EFFORTS: dict[int, str | None] = {
 }
 
 
-def read_generate(request: generation_pb2.GenerateRequest, limits: Limits) -> Request:
+def read_generate(
+    request: generation_pb2.GenerateRequest, limits: Limits, seconds_left: float | None = None
+) -> Request:
+    """`seconds_left` is the time until the call's own deadline."""
     _require_one_input(bool(request.messages), request.HasField("prompt"), bool(request.prompts))
     # Lists are counted before they are read, so that a huge one is refused quickly.
-    _require_at_most(request.prompts, "prompts", limits.max_prompts, "--max-prompts")
-    _require_at_most(request.stop, "stop", limits.max_stop_strings, "--max-stop-strings")
+    require_counts(request, limits)
+    if len(request.prompts) > limits.max_prompts:
+        raise over_limit("prompts", f"{len(request.prompts)} entries", limits.max_prompts, "--max-prompts")
+    values: dict[str, Any] = given(request) | {"stop": tuple(request.stop)}
+    choice = request.tool_choice
     prompts = [_prompt(prompt, f"prompts[{index}]") for index, prompt in enumerate(request.prompts)]
-    options = {name: value for name, value in _given(request).items() if name in OPTION_NAMES}
-    return replace(
-        _chat(request, limits),
-        prompts=[RawPrompt(request.prompt)] if request.HasField("prompt") else prompts,
-        options=SamplingOptions(**options),
+    mode = "required" if choice.HasField("name") else _known(_TOOL_MODES, choice.mode, "tool_choice")
+    return Request(
+        messages=_messages(request.messages),
+        prompts=[RawPrompt(values["prompt"])] if "prompt" in values else prompts,
+        sampling=SamplingOptions(**_same_named(SamplingOptions, values)),
         logit_bias=dict(request.logit_bias),
-        seed=request.seed if request.HasField("seed") else None,
-        n=request.n if request.HasField("n") else 1,
-        stop=tuple(request.stop),
-        logprobs=request.logprobs,
-        top_logprobs=request.top_logprobs,
-        echo=request.echo,
-        ignore_eos=request.ignore_eos,
-        prediction=request.prediction,
-        tool_mode="required"
-        if request.tool_choice.HasField("name")
-        else _known(_TOOL_MODES, request.tool_choice.mode, "tool_choice"),
-        tool_name=request.tool_choice.name,
-        parallel_tool_calls=request.parallel_tool_calls or not request.HasField("parallel_tool_calls"),
-        output_format=_output_format(request.output_format),
-        reasoning_effort=_known(_EFFORTS, request.reasoning_effort, "reasoning_effort"),
-        model=request.model,
+        seed=values.get("seed"),
+        entropy=_entropy(request.future_entropy) if "future_entropy" in values else None,
+        output=Output(**_same_named(Output, values), format=_output_format(request.output_format)),
+        tool_use=ToolUse(_tools(request.tools), mode, choice.name, values.get("parallel_tool_calls", True)),
+        templating=_templating(request, _known(_EFFORTS, request.reasoning_effort, "reasoning_effort")),
+        budget=_budget(request.budget, math.inf if seconds_left is None else time.monotonic() + seconds_left),
         conversation_id=request.conversation_id,
         turn_id=request.turn_id,
-        entropy=_entropy(request.future_entropy) if request.HasField("future_entropy") else None,
-        wishes=_wishes(request.budget),
     )
-
-
-def _wishes(budget: budget_pb2.Budget) -> Wishes:
-    given = _given(budget)
-    given["power_mode"] = _known(_POWER_MODES, budget.power_mode, "power_mode")
-    return Wishes(**given)
-
-
-def _given(message: Any) -> dict[str, Any]:
-    return {field.name: value for field, value in message.ListFields()}
-
-
-def _entropy(message: entropy_pb2.FutureEntropy) -> EntropyOptions:
-    return EntropyOptions(**_given(message) | _given(message.wave) | {"wave": message.HasField("wave")})
 
 
 def read_tokenize(request: generation_pb2.TokenizeRequest, limits: Limits) -> Request:
     _require_one_input(bool(request.messages), request.HasField("prompt"))
-    return replace(_chat(request, limits), prompts=[] if request.messages else [RawPrompt(request.prompt)])
+    require_counts(request, limits)
+    prompts = [] if request.messages else [RawPrompt(request.prompt)]
+    tool_use, templating = ToolUse(_tools(request.tools)), _templating(request, None)
+    return Request(_messages(request.messages), prompts, tool_use=tool_use, templating=templating)
 
 
-def _chat(request: generation_pb2.GenerateRequest | generation_pb2.TokenizeRequest, limits: Limits) -> Request:
-    _require_at_most(request.tools, "tools", limits.max_tools, "--max-tools")
-    return Request(
-        messages=_messages(request.messages, limits),
-        tools=[Tool(tool.name, tool.description, tool.parameters, tool.strict) for tool in request.tools],
-        enable_thinking=request.enable_thinking if request.HasField("enable_thinking") else None,
-        template_variables=_plain(struct_pb2.Value(struct_value=request.chat_template_kwargs)),
-    )
+def given(message: Any) -> dict[str, Any]:
+    """The fields that are set."""
+    return {field.name: value for field, value in message.ListFields()}
+
+
+def _same_named(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {one.name: values[one.name] for one in fields(kind) if one.name in values}
+
+
+def _budget(budget: budget_pb2.Budget, queue_by: float) -> Budget:
+    values: dict[str, Any] = given(budget) | {"power_mode": _known(_POWER_MODES, budget.power_mode, "power_mode")}
+    return Budget(**values, queue_by=queue_by)
+
+
+def _entropy(message: entropy_pb2.FutureEntropy) -> EntropyOptions:
+    return EntropyOptions(**given(message) | given(message.wave) | {"wave": message.HasField("wave")})
+
+
+def _tools(tools: Sequence[message_pb2.Tool]) -> tuple[Tool, ...]:
+    return tuple(Tool(tool.name, tool.description, tool.parameters, tool.strict) for tool in tools)
+
+
+def _templating(
+    request: generation_pb2.GenerateRequest | generation_pb2.TokenizeRequest, effort: str | None
+) -> Templating:
+    variables = _plain(struct_pb2.Value(struct_value=request.chat_template_kwargs))
+    return Templating(request.enable_thinking if request.HasField("enable_thinking") else None, effort, variables)
 
 
 def _plain(value: struct_pb2.Value) -> Any:
@@ -143,24 +146,18 @@ def _known(names: Mapping[int, Name], value: int, field: str) -> Name:
     return names[value]
 
 
-def _require_one_input(*given: bool) -> None:
-    if not any(given):
+def _require_one_input(*inputs: bool) -> None:
+    if not any(inputs):
         raise invalid("messages", "is empty; send at least one message, or a prompt")
-    if sum(given) > 1:
+    if sum(inputs) > 1:
         raise invalid("prompt", "cannot be combined with another input; send only one of messages, prompt and prompts")
-
-
-def _require_at_most(items: Sequence[object], field: str, limit: int, flag: str) -> None:
-    if len(items) > limit:
-        raise over_limit(field, f"{len(items)} entries", limit, flag)
 
 
 def _prompt(prompt: generation_pb2.Prompt, field: str) -> RawPrompt:
     return RawPrompt(list(prompt.tokens.ids) if prompt.HasField("tokens") else prompt.text, field)
 
 
-def _messages(messages: Sequence[message_pb2.Message], limits: Limits) -> list[Message]:
-    _require_at_most(messages, "messages", limits.max_messages, "--max-messages")
+def _messages(messages: Sequence[message_pb2.Message]) -> list[Message]:
     return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
 
 

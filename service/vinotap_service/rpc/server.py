@@ -1,18 +1,28 @@
 """The gRPC server, with health and reflection."""
 
+from collections.abc import Callable
+from typing import Any
+
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from vinotap.v1 import conversation_pb2_grpc, generation_pb2_grpc, status_pb2_grpc
-from vinotap_service.limits import MIB
+from vinotap.v1 import conversation_pb2_grpc, generation_pb2_grpc, model_pb2_grpc, status_pb2_grpc
+from vinotap_service.host.service import Service
+from vinotap_service.resources import MIB
 from vinotap_service.rpc.conversations import ConversationServicer
 from vinotap_service.rpc.generation import GenerationServicer
 from vinotap_service.rpc.guard import Guard
+from vinotap_service.rpc.models import ModelServicer
 from vinotap_service.rpc.status import StatusServicer
-from vinotap_service.serving.service import Service
 
-_GENERATION, _CONVERSATION, _STATUS = (f"vinotap.v1.{name}Service" for name in ("Generation", "Conversation", "Status"))
+SERVICERS: dict[str, tuple[Callable[[Service], Any], Callable[..., None]]] = {
+    "Generation": (GenerationServicer, generation_pb2_grpc.add_GenerationServiceServicer_to_server),
+    "Conversation": (ConversationServicer, conversation_pb2_grpc.add_ConversationServiceServicer_to_server),
+    "Status": (StatusServicer, status_pb2_grpc.add_StatusServiceServicer_to_server),
+    "Model": (ModelServicer, model_pb2_grpc.add_ModelServiceServicer_to_server),
+}
+_NAMES = [f"vinotap.v1.{name}Service" for name in SERVICERS]
 
 
 class RpcServer:
@@ -29,16 +39,14 @@ class RpcServer:
         # No maximum_concurrent_rpcs: it would refuse health checks too.
         self._server = grpc.aio.server(options=list(options.items()), interceptors=[Guard(service)])
         self._health = health.aio.HealthServicer()
-        generation_pb2_grpc.add_GenerationServiceServicer_to_server(GenerationServicer(service), self._server)
-        status_pb2_grpc.add_StatusServiceServicer_to_server(StatusServicer(service), self._server)
-        conversation_pb2_grpc.add_ConversationServiceServicer_to_server(ConversationServicer(service), self._server)
+        for servicer, add in SERVICERS.values():
+            add(servicer(service), self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        names = [_GENERATION, _CONVERSATION, _STATUS, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(names, self._server)
+        reflection.enable_server_reflection([*_NAMES, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
 
     async def start(self, addresses: dict[str, grpc.ServerCredentials | None]) -> None:
         await self.set_serving(False)  # the health servicer starts as SERVING
-        for name in (_CONVERSATION, _STATUS):
+        for name in _NAMES[1:]:
             await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
         for address, tls in addresses.items():
             if tls:
@@ -49,7 +57,7 @@ class RpcServer:
 
     async def set_serving(self, serving: bool) -> None:
         status = health_pb2.HealthCheckResponse.SERVING if serving else health_pb2.HealthCheckResponse.NOT_SERVING
-        for name in ("", _GENERATION):
+        for name in ("", _NAMES[0]):
             await self._health.set(name, status)
 
     async def stop(self) -> None:

@@ -9,11 +9,13 @@ from vinotap import __version__
 from vinotap.v1 import generation_pb2, status_pb2_grpc
 from vinotap.v1 import status_pb2 as pb
 from vinotap_service.errors import RequestError
+from vinotap_service.host.service import Service
 from vinotap_service.models.variants import variant_of
+from vinotap_service.resources import resident_bytes
 from vinotap_service.rpc.calls import handling
 from vinotap_service.rpc.errors import Context
-from vinotap_service.serving.metrics import resident_bytes
-from vinotap_service.serving.service import Service, State
+from vinotap_service.rpc.models import describe
+from vinotap_service.tasks.model import with_suffixes
 
 
 class StatusServicer(status_pb2_grpc.StatusServiceServicer):
@@ -21,21 +23,17 @@ class StatusServicer(status_pb2_grpc.StatusServiceServicer):
         self._service = service
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> pb.GetStatusResponse:
-        service, occupancy = self._service, self._service.occupancy()
+        service = self._service
+        models = [describe(model, service) for model in service.host.models]
+        totals = ("running", "waiting", "kv_blocks_used", "kv_blocks_total")
+        load = {name: sum(getattr(model.load, name) for model in models) for name in totals}
         return pb.GetStatusResponse(
             state=pb.State.Value(f"STATE_{service.state.name}"),
-            detail=service.activity,
-            model=pb.Model(**asdict(service.model.card))
-            if service.state is State.READY
-            else pb.Model(id=service.model_name),
-            devices=service.devices,
-            load=pb.Load(
-                running=occupancy.running,
-                waiting=occupancy.waiting,
-                max_requests=service.limits.max_requests,
-                kv_blocks_used=occupancy.blocks_used,
-                kv_blocks_total=occupancy.blocks_total,
-            ),
+            detail=service.detail,
+            model=models[0].model,
+            models=models,
+            devices=service.loader.devices,
+            load=pb.Load(**load, max_requests=service.limits.max_requests),
             memory_bytes=resident_bytes(),
             uptime_seconds=time.monotonic() - service.started_at,
             pid=os.getpid(),
@@ -44,7 +42,9 @@ class StatusServicer(status_pb2_grpc.StatusServiceServicer):
 
     async def ListModels(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
         async with handling("ListModels", context, self._service):
-            return pb.ListModelsResponse(models=[pb.Model(**asdict(card)) for card in self._service.model.cards()])
+            self._service.require_started()
+            cards = [card for model in self._service.host.models for card in with_suffixes(model.card, model.settings)]
+            return pb.ListModelsResponse(models=[pb.Model(**asdict(card)) for card in cards])
 
     async def GetMetrics(self, request: pb.GetMetricsRequest, context: Context) -> pb.GetMetricsResponse:
         response = pb.GetMetricsResponse()
@@ -62,18 +62,20 @@ class StatusServicer(status_pb2_grpc.StatusServiceServicer):
         return response
 
     async def GetTelemetry(self, request: pb.GetTelemetryRequest, context: Context) -> pb.GetTelemetryResponse:
-        async with handling("GetTelemetry", context, self._service):
-            model, governor = self._service.model, self._service.governor
-            controller = {
-                name: getattr(governor.controller, name) for name in ("recommended_rank", "error", "integral", "output")
-            }
-            response = pb.GetTelemetryResponse(
-                sensors=pb.Sensors(**asdict(governor.reading), pressure=governor.reading.pressure),
-                controller=pb.Controller(**controller, queue_delay_ms=1000 * self._service.queue_delay),
-                picture_ms_per_token=1000 * model.costs.picture(1),
-            )
-            for rank in model.ranks:
-                step, prompt = model.costs.summary(variant_of(rank))
-                built = asdict(model.rank_figures[rank]) if model.rank_figures else {}
-                response.ranks.add(rank=rank, step_ms=1000 * step, prompt_ms_per_token=1000 * prompt, **built)
+        async with handling("GetTelemetry", context, self._service) as caller:
+            self._service.require_started()
+            hosted, _ = self._service.host.find(request.model, caller.exact_model)
+            reading = self._service.reading
+            response = pb.GetTelemetryResponse(sensors=pb.Sensors(**asdict(reading), pressure=reading.pressure))
+            if model := hosted.served:
+                state = {
+                    name: getattr(model.controller, name)
+                    for name in ("recommended_rank", "error", "integral", "output")
+                }
+                response.controller.CopyFrom(pb.Controller(**state, queue_delay_ms=1000 * model.engine.queue_delay))
+                response.picture_ms_per_token = 1000 * model.engine.costs.picture(1)
+                for rank in model.ranks:
+                    step, prompt = model.engine.costs.summary(variant_of(rank))
+                    built = model.rank_figures.get(rank, {})
+                    response.ranks.add(rank=rank, step_ms=1000 * step, prompt_ms_per_token=1000 * prompt, **built)
             return response

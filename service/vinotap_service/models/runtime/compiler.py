@@ -8,10 +8,10 @@ from pathlib import Path
 import openvino as ov
 
 from vinotap_service import resources
-from vinotap_service.limits import MIB
-from vinotap_service.models.options import ModelOptions
+from vinotap_service.config.schema import ModelOptions
 from vinotap_service.models.runtime.graph import is_paged, read_graph
 from vinotap_service.models.store.entries import CacheError, build_once, entry_name, stamp
+from vinotap_service.resources import MIB
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class Compiler:
         # OpenVINO writes its cache files in place, so a killed start would leave half of one.
         entry = self._entry(path, graph)
         try:
-            build_once(entry, compile_through)
+            build_once(entry, compile_through, owner=self._folder)
         except CacheError as error:
             log.warning("The compiled model is not cached. %s", error)
             return compiled or self.compile_uncached(graph)

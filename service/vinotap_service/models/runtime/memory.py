@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vinotap_service import resources
 from vinotap_service.errors import StartupError
-from vinotap_service.limits import MIB
+from vinotap_service.resources import MIB
 
 _GIB = 1024 * MIB
 _DEFAULT_CACHE_BYTES = 256 * MIB

@@ -42,6 +42,7 @@ class PagedRunner:
         self._cache = KvCache(compiler.core, compiled, compiler.device)
         self.block_size = self._cache.block_size
         self.block_count = count_blocks(self._cache.block_bytes, self.block_size)
+        self.cache_bytes = self.block_count * self._cache.block_bytes
         self._cache.allocate(self.block_count)
         self.cache_groups = self._cache.groups
         self._slots = None

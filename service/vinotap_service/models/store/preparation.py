@@ -8,8 +8,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from vinotap_service.config.schema import ModelOptions
 from vinotap_service.errors import StartupError
-from vinotap_service.models.options import ModelOptions
 from vinotap_service.models.runtime import memory
 from vinotap_service.models.store.converter import FAILURE, STAGE
 from vinotap_service.models.store.entries import ORIGIN, READY_IR, Origin, build_once, entry_name, note, stamp

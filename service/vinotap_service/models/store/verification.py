@@ -8,11 +8,11 @@ import numpy as np
 import openvino as ov
 from numpy.typing import NDArray
 
+from vinotap_service.config.schema import ModelOptions
 from vinotap_service.engine.logprobs import Floats
 from vinotap_service.engine.runner import Chunk, tables_for
 from vinotap_service.errors import gist
 from vinotap_service.models.families.text import TextFamily
-from vinotap_service.models.options import ModelOptions
 from vinotap_service.models.runtime.compiler import Compiler, graph_identity
 from vinotap_service.models.runtime.devices import encode_sample
 from vinotap_service.models.runtime.graph import read_graph
@@ -45,7 +45,7 @@ def find_disagreement(folder: ModelFolder, kind: type[TextFamily], options: Mode
     entry = options.cache_dir / "checks" / entry_name(folder.name, graph_identity(path))
     try:
         try:
-            build_once(entry, write)
+            build_once(entry, write, owner=folder.path)
         except CacheError as error:
             log.warning("The check of the paged graph is not cached. %s", error)
             return check() if verdict is None else verdict

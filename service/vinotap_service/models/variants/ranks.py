@@ -14,13 +14,13 @@ import openvino as ov
 from numpy.typing import NDArray
 
 from vinotap_service import resources
+from vinotap_service.config.schema import ModelOptions
 from vinotap_service.engine.job import Prompt
 from vinotap_service.engine.logprobs import Floats, score
 from vinotap_service.engine.runner import Chunk, tables_for
 from vinotap_service.errors import StartupError
 from vinotap_service.models.families import family_of
 from vinotap_service.models.families.text import TextFamily
-from vinotap_service.models.options import ModelOptions
 from vinotap_service.models.runtime.compiler import Compiler, graph_identity
 from vinotap_service.models.runtime.graph import read_graph
 from vinotap_service.models.runtime.runner import PagedRunner
@@ -99,7 +99,7 @@ class Ranks:
 
             if self._entry(rank).is_dir() and samples.source not in ("", self.record(rank)["source"]):
                 shutil.rmtree(self._entry(rank).rename(self._entry(rank).with_suffix(f".{time.time_ns()}")))
-            build_once(self._entry(rank), write)
+            build_once(self._entry(rank), write, owner=self._folder.path)
 
     def _grams(self, prompts: list[Prompt], runner: PagedRunner) -> Iterator[NDArray[np.float64]]:
         """XᵀX of each layer's inner activations, for as many layers in a pass as fit in memory."""

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from vinotap_service.config.schema import ModelOptions
 from vinotap_service.engine.cache.full_attention import FullAttentionSpec
 from vinotap_service.engine.cache.group import CacheSpec
 from vinotap_service.engine.job import Tile
@@ -17,7 +18,6 @@ from vinotap_service.engine.runner import Chunk
 from vinotap_service.engine.scheduler import SchedulerConfig
 from vinotap_service.errors import Reason, RequestError, StartupError, gist
 from vinotap_service.models.capabilities import Capability, ImageTokens
-from vinotap_service.models.options import ModelOptions
 from vinotap_service.models.runtime.compiler import device_config
 from vinotap_service.models.store.folder import ModelFolder
 from vinotap_service.processes import children
@@ -28,6 +28,7 @@ class FallbackRunner:
 
     engine = "optimum"
     block_count = 1
+    cache_bytes = 0
     repeatable = False
 
     def __init__(self, folder: ModelFolder, options: ModelOptions, context: int) -> None:

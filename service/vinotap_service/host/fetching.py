@@ -1,0 +1,58 @@
+"""Gets a model's files ready: downloads, converts, reads the tokenizer and builds ranks, each only once."""
+
+import logging
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import jinja2
+
+from vinotap_service.chat.jinja import compile_template
+from vinotap_service.config.schema import ModelSettings
+from vinotap_service.errors import StartupError, gist
+from vinotap_service.models.store.files import ModelFiles, read_tokenizer
+from vinotap_service.models.store.preparation import Report, prepare
+from vinotap_service.models.variants import variant_of
+from vinotap_service.processes.channel import Channel, sendable
+from vinotap_service.textfiles import read_text
+
+log = logging.getLogger(__name__)
+
+
+def main(channel: Channel) -> None:
+    """The loader process. It ends after one model, and with it whatever libraries the work imported."""
+    settings = channel.receive()
+    try:
+        channel.send(fetch(settings, channel.send))
+    except Exception as error:
+        log.debug("The cause:", exc_info=True)
+        channel.send(sendable(error))
+
+
+def fetch(settings: ModelSettings, report: Report) -> ModelFiles:
+    # The operator's files are read first, so that a bad one fails before a long conversion.
+    wanted, calibration = list(settings.ranks.ranks), settings.ranks.calibration
+    if calibration and not wanted:
+        raise StartupError("--calibration is for building ranks; set --ranks too.")
+    text = read_text(calibration, "--calibration") if calibration else None
+    template = settings.chat.chat_template and read_template(settings.chat.chat_template)
+    folder = prepare(settings.options, report)
+    tokenizer = read_tokenizer(folder, settings.options.cache_dir)
+    files = ModelFiles(folder, replace(tokenizer, chat_template=template or tokenizer.chat_template))
+    if not wanted:
+        return files
+    from vinotap_service.host.calibration import build_missing_ranks  # it imports OpenVINO
+
+    ranks = build_missing_ranks(files, settings, text, report)
+    figures = {rank: asdict(one) for rank, one in ranks.figures(wanted).items()}
+    return replace(files, variants={variant_of(rank): ranks.graph(rank) for rank in wanted}, rank_figures=figures)
+
+
+def read_template(path: Path) -> str:
+    source = read_text(path, "--chat-template")
+    try:
+        compile_template(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise StartupError(f"--chat-template {path} has an error in line {error.lineno}: {gist(error)}.") from None
+    if "messages" not in source:
+        raise StartupError(f"--chat-template {path} never uses `messages`; give a Jinja chat template.")
+    return source

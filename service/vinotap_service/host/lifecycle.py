@@ -1,0 +1,201 @@
+"""One model's life: absent, loading, ready, draining, failed."""
+
+import asyncio
+import enum
+import logging
+import math
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+
+from vinotap_service.config.schema import ModelSettings
+from vinotap_service.errors import Reason, RequestError, StartupError, gist
+from vinotap_service.tasks.metrics import Metrics
+from vinotap_service.tasks.model import ModelCard, ServedModel
+from vinotap_service.worker.client import model_failed
+
+log = logging.getLogger(__name__)
+
+_FIRST_BACKOFF, _LONGEST_BACKOFF, _STABLE_SECONDS = 0.5, 60.0, 60
+
+
+class ModelState(enum.Enum):
+    ABSENT = enum.auto()
+    LOADING = enum.auto()
+    READY = enum.auto()
+    DRAINING = enum.auto()
+    FAILED = enum.auto()
+
+
+class NoRoomError(Exception):
+    """A model that loads at start does not fit beside those before it."""
+
+
+Ticket = asyncio.Future[ServedModel | RequestError]
+Opener = Callable[["HostedModel"], AbstractAsyncContextManager[ServedModel]]
+
+
+class HostedModel:
+    """Only `run` changes the state. The other methods say what is wanted, and wake it."""
+
+    def __init__(self, settings: ModelSettings, metrics: Metrics, changed: asyncio.Event) -> None:
+        self.settings = settings
+        self.name = settings.name
+        self._metrics = metrics
+        metrics.add_model(self.name)
+        self.starting = settings.serving.preload  # until its first load has ended, either way
+        self.state = ModelState.LOADING if self.starting else ModelState.ABSENT
+        self.activity = "Starting"
+        self.failure = ""  # why it last failed, until it is ready again
+        self.served: ServedModel | None = None
+        self.card = ModelCard(self.name)  # outlasts an unload
+        self.footprint = 0  # the bytes that it counts for under --max-loaded-mb
+        self.last_used = 0.0
+        self.leases: set[Ticket] = set()
+        self.waiting: set[Ticket] = set()
+        self._keep_alive: float | None = None
+        self._wanted = False
+        self._unloads = 0
+        self._state_changed = changed
+        self._woken = asyncio.Event()
+
+    @property
+    def detail(self) -> str:
+        return self.activity if self.state is ModelState.LOADING else self.failure
+
+    @property
+    def idle_left(self) -> float:
+        """The seconds until it unloads, if no request comes."""
+        idle = self.settings.serving.idle_unload if self._keep_alive is None else self._keep_alive
+        return math.inf if idle is None else idle - (0 if self.leases else time.monotonic() - self.last_used)
+
+    def keep_alive(self, seconds: float) -> None:
+        """Overrides --idle-unload, until the model unloads."""
+        self._keep_alive = seconds
+
+    def require_available(self) -> None:
+        """A request does not wait for a start or a repair, so that its client can try another replica."""
+        if self.state is ModelState.FAILED:
+            raise model_failed(self.name, self.failure)
+        if self.starting or self.failure:
+            raise RequestError(Reason.MODEL_LOADING, f"The model {self.name} is loading. {self.activity}.")
+
+    @asynccontextmanager
+    async def lease(self, bound: AbstractAsyncContextManager[object]) -> AsyncIterator[ServedModel]:
+        """The model stays loaded within the context. `bound` limits the wait for it to load."""
+        ticket: Ticket = asyncio.get_running_loop().create_future()
+        try:
+            if self.state is ModelState.READY and self.served:
+                self.leases.add(ticket)
+                answer: ServedModel | RequestError = self.served
+            else:
+                self.waiting.add(ticket)
+                self._wake()
+                async with bound:
+                    answer = await ticket
+            if isinstance(answer, RequestError):
+                raise answer
+            yield answer
+        finally:
+            self.leases.discard(ticket)
+            self.waiting.discard(ticket)
+            self.last_used = time.monotonic()
+            self._wake()
+
+    async def unload(self) -> None:
+        """Returns once the running requests have ended, and the worker with them."""
+        self._wanted, unloads = False, self._unloads
+        self._wake()
+        await self._until(lambda: self._unloads > unloads or self.state is ModelState.ABSENT)
+
+    async def run(self, open_model: Opener, quiet_start: bool) -> None:
+        """With `quiet_start`, a failure of the first load is left for the caller to report."""
+        backoff = _FIRST_BACKOFF
+        while True:
+            await self._until(lambda: self._wanted or bool(self.waiting))
+            self._wanted = True
+            self._enter(ModelState.LOADING)
+            if await self._load_and_serve(open_model) > _STABLE_SECONDS:
+                backoff = _FIRST_BACKOFF
+            self.footprint, self.starting, self._unloads = 0, False, self._unloads + 1
+            if self.state is ModelState.FAILED:
+                if not (quiet_start and self._unloads == 1 and not self.card.family):
+                    log.error("%s has failed, and is tried again in %g s: %s", self.name, backoff, self.failure)
+                self._enter(ModelState.FAILED)
+                await self._until(lambda: bool(self.waiting) or not self._wanted, backoff)
+                backoff = min(2 * backoff, _LONGEST_BACKOFF)
+            if not self._wanted:
+                self.failure, self._keep_alive, backoff = "", None, _FIRST_BACKOFF
+                self._enter(ModelState.ABSENT)
+
+    async def _load_and_serve(self, open_model: Opener) -> float:
+        """Returns the seconds for which it served."""
+        try:
+            async with open_model(self) as served:
+                began = time.monotonic()
+                await self._serve(served)
+                return time.monotonic() - began
+        except NoRoomError:
+            log.warning("%s does not fit under --max-loaded-mb now; its first request loads it", self.name)
+            self._wanted = False
+            self.answer_waiting(lambda: RequestError(Reason.OVERLOADED, "There is no room for the model."))
+        except Exception as error:
+            expected = isinstance(error, StartupError | RequestError)
+            log.log(logging.DEBUG if expected else logging.ERROR, "The cause:", exc_info=True)
+            self._fail(str(error).removesuffix(".") if expected else gist(error))
+        return 0
+
+    async def _serve(self, served: ServedModel) -> None:
+        """Returns when the model has drained, or its worker has failed."""
+        self.served, self.card, self.failure, self.starting = served, served.card, "", False
+        self.last_used, crash = time.monotonic(), served.engine.failure
+        crash.add_done_callback(lambda _: self._wake())
+        self._metrics.loads.labels(self.name).inc()
+        # Leased before anything else can run, or another model could evict this one before it has served anyone.
+        self.leases |= self.waiting
+        self.answer_waiting(lambda: served)
+        self._enter(ModelState.READY)
+        try:
+            while self._wanted and not crash.done() and (self.leases or self.idle_left > 0):
+                await self._sleep(math.inf if self.leases else self.idle_left)
+            if not crash.done():
+                self._wanted = False
+                self._enter(ModelState.DRAINING)
+                await self._until(lambda: crash.done() or not self.leases)
+        finally:
+            self.served = None
+        if crash.done():
+            self._fail(crash.result())
+        else:
+            log.info("Unloading %s", self.name)
+
+    def _fail(self, why: str) -> None:
+        self.failure = why
+        self._metrics.failures.labels(self.name).inc()
+        self._enter(ModelState.FAILED)
+        self.answer_waiting(lambda: model_failed(self.name, why))
+
+    def answer_waiting(self, answer: Callable[[], ServedModel | RequestError]) -> None:
+        waiting, self.waiting = self.waiting, set()
+        for ticket in waiting:
+            if not ticket.done():
+                ticket.set_result(answer())
+
+    def _enter(self, state: ModelState) -> None:
+        self.state = state
+        self._state_changed.set()
+        self._wake()
+
+    def _wake(self) -> None:
+        self._woken.set()
+        self._woken = asyncio.Event()
+
+    async def _sleep(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None if seconds == math.inf else seconds):
+                await self._woken.wait()
+
+    async def _until(self, condition: Callable[[], bool], seconds: float = math.inf) -> None:
+        end = time.monotonic() + seconds
+        while not condition() and (left := end - time.monotonic()) > 0:
+            await self._sleep(left)

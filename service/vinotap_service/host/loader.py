@@ -1,0 +1,116 @@
+"""Loads a model in two child processes: one that fetches its files and ends, and the worker that stays."""
+
+import asyncio
+import gc
+import logging
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
+
+import psutil
+
+from vinotap_service import resources
+from vinotap_service.config.schema import ModelSettings, Settings
+from vinotap_service.errors import RequestError, StartupError
+from vinotap_service.media.addresses import AddressPolicy
+from vinotap_service.media.fetching import Fetcher
+from vinotap_service.models.runtime import memory
+from vinotap_service.models.store.files import ModelFiles
+from vinotap_service.processes.channel import Child
+from vinotap_service.processes.children import frozen_after
+from vinotap_service.processes.helpers import Helpers
+from vinotap_service.tasks.metrics import Metrics
+from vinotap_service.tasks.model import ServedModel
+from vinotap_service.tasks.processor import Processor
+from vinotap_service.worker import protocol
+from vinotap_service.worker.client import EngineClient
+from vinotap_service.worker.turns import Turns
+
+log = logging.getLogger(__name__)
+
+Report = Callable[[str], None]
+
+_IDLE_SECONDS = 120  # without any CPU time, after which a load counts as hung
+
+
+class Loader:
+    """Holds what all models share: the helpers, the fetcher of images, and the turns on each device."""
+
+    def __init__(self, settings: Settings, helpers: Helpers) -> None:
+        self.devices: list[str] = []  # known once a worker has looked
+        self._limits = settings.limits
+        self._helpers = helpers
+        self._fetcher = Fetcher(AddressPolicy(settings.security.allow_image_host), settings.limits)
+        self._turns: dict[str, Turns] = defaultdict(Turns)
+
+    async def fetch(self, settings: ModelSettings, report: Report) -> ModelFiles:
+        child = await self.start_child("loader", "vinotap_service.host.fetching:main")
+        try:
+            files: ModelFiles = await self._ask(child, settings, report)
+        finally:
+            await child.kill()
+        return files
+
+    @asynccontextmanager
+    async def open(
+        self, settings: ModelSettings, files: ModelFiles, metrics: Metrics, report: Report, farewell: RequestError
+    ) -> AsyncIterator[ServedModel]:
+        """Any job that is left when the context ends fails with `farewell`."""
+        child, engine, processor = await self.start_child("worker", "vinotap_service.worker.main:main"), None, None
+        try:
+            ready = await self._ask(child, protocol.Load(settings, files.variants), report)
+            facts, self.devices = ready.facts, ready.facts.devices
+            turns, preempted = self._turns[facts.device], metrics.preemptions.labels(settings.name).inc
+            engine = EngineClient(settings.name, child, ready, turns, self._limits.stall_timeout, preempted)
+            expand = partial(engine.call, "expand")
+            processor = await asyncio.to_thread(Processor, files, facts, settings, self._limits, self._helpers, expand)
+            child.send(protocol.UseVocabulary(processor.vocabulary.token_bytes, processor.grammars.build))
+            await processor.warm_up()
+            about = f"{facts.weights} on {facts.device}, a context of {facts.context_length} tokens"
+            log.info("Loaded %s (%s)", settings.name, about)
+            yield ServedModel(settings, self._limits, files, facts, processor, self._fetcher, engine, metrics)
+        finally:
+            if processor:
+                processor.close()
+            await (engine.close(farewell) if engine else child.kill())
+            asyncio.get_running_loop().call_soon(_give_back)  # once its last holder has let go
+
+    async def start_child(self, role: str, function: str) -> Child:
+        return await Child.start(role, function)
+
+    async def _ask(self, child: Child, question: object, report: Report) -> Any:
+        child.send(question)
+        answer, stopped, idle, used = asyncio.ensure_future(_answer_of(child, report)), 0, 0, 0.0
+        try:
+            # Loading can hold the GIL for minutes, so silence proves nothing. Using no CPU does.
+            while not (await asyncio.wait([answer], timeout=1))[0]:
+                before, used = used, resources.cpu_seconds(child.pid)
+                stopped, idle = (stopped + 1) * _is_stopped(child.pid), (idle + 1) * (used == before)
+                if stopped > frozen_after(self._limits.stall_timeout) or idle > _IDLE_SECONDS:
+                    raise StartupError("Its loading hangs.")
+            return answer.result()
+        finally:
+            answer.cancel()
+
+
+async def _answer_of(child: Child, report: Report) -> Any:
+    try:
+        while isinstance(message := await child.receive(), str):
+            log.info("%s", message)
+            report(message)
+    except EOFError as error:
+        raise StartupError(f"While the model was loading, {error}; check the free memory.") from None
+    if isinstance(message, Exception):
+        raise message
+    return message
+
+
+def _is_stopped(pid: int) -> bool:
+    return psutil.pid_exists(pid) and psutil.Process(pid).status() == psutil.STATUS_STOPPED
+
+
+def _give_back() -> None:
+    gc.collect()
+    memory.give_back()

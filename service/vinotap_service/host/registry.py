@@ -1,0 +1,97 @@
+"""The configured models: finds one by name, starts them, and makes room for one by unloading others."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext, suppress
+from functools import partial
+
+from vinotap_service import resources
+from vinotap_service.config.schema import Settings
+from vinotap_service.errors import Reason, RequestError, StartupError
+from vinotap_service.host.lifecycle import HostedModel, NoRoomError
+from vinotap_service.host.loader import Loader
+from vinotap_service.resources import MIB
+from vinotap_service.tasks.metrics import Metrics
+from vinotap_service.tasks.model import ServedModel
+
+_SUFFIX = r"(?::entropy|:rank[0-9]{1,2}|:latest)*"
+_LONGEST_SUFFIX = 32
+
+
+class Host:
+    def __init__(self, settings: Settings, metrics: Metrics, loader: Loader) -> None:
+        self.changed = asyncio.Event()  # set whenever a model enters another state
+        self.models = [HostedModel(one, metrics, self.changed) for one in settings.models]
+        self._by_name = {name: one for one in self.models for name in (one.name, *one.settings.aliases)}
+        self._loader = loader
+        self._metrics = metrics
+        self._limit_mb = settings.operation.max_loaded_mb
+        self._room = self._limit_mb * MIB if self._limit_mb else resources.available_memory()
+        self._making_room = asyncio.Lock()
+        self._measured: dict[HostedModel, int] = {}
+        self._lives: list[asyncio.Task[None]] = []
+
+    def find(self, name: str, exact: bool = False) -> tuple[HostedModel, str]:
+        """The model that a name asks for, and the name's suffix. Unless `exact`, a lone model takes any name."""
+        for known in sorted(("", *self._by_name), key=len, reverse=True):
+            suffix = name.removeprefix(known)
+            if name.startswith(known) and len(suffix) <= _LONGEST_SUFFIX and re.fullmatch(_SUFFIX, suffix):
+                return self._by_name.get(known, self.models[0]), suffix.replace(":latest", "")
+        if len(self.models) == 1 and not exact:
+            suffixed = re.search(rf"{_SUFFIX}\Z", name[-_LONGEST_SUFFIX:])
+            return self.models[0], suffixed[0].replace(":latest", "") if suffixed else ""
+        message = f"There is no model {name[:100]!r}. These are served: {', '.join(self._by_name)}."
+        raise RequestError(Reason.MODEL_NOT_FOUND, message, "model")
+
+    async def start(self) -> None:
+        """Loads the models that load at start, one at a time, since a conversion can take most of the memory."""
+        default = self.models[0]
+        self._lives = [asyncio.create_task(one.run(self._open, one is default and one.starting)) for one in self.models]
+        for model in [one for one in self.models if one.starting]:
+            with suppress(RequestError):
+                async with model.lease(nullcontext()):
+                    continue
+            if model is default:
+                raise StartupError(f"{model.failure}.")
+
+    async def stop(self) -> None:
+        """Ends every request with an error, so that no reply looks complete that is not."""
+        for model in self.models:
+            model.answer_waiting(shutting_down)
+        for life in self._lives:
+            life.cancel()
+        await asyncio.gather(*self._lives, return_exceptions=True)
+
+    @asynccontextmanager
+    async def _open(self, model: HostedModel) -> AsyncIterator[ServedModel]:
+        report = partial(setattr, model, "activity")
+        files = await self._loader.fetch(model.settings, report)
+        if self._limit_mb and files.weight_bytes > self._room:
+            size = f"{files.weight_bytes // MIB} MiB of weights"
+            raise StartupError(f"{model.name} has {size}, and --max-loaded-mb is {self._limit_mb}; raise it.")
+        await self._make_room(
+            model, self._measured.get(model) or files.estimated_bytes(model.settings.options.kv_cache_mb)
+        )
+        async with self._loader.open(model.settings, files, self._metrics, report, shutting_down()) as served:
+            # The KV cache takes its pages only as it fills.
+            cache_bytes = served.facts.cache_bytes
+            self._measured[model] = model.footprint = resources.resident_bytes(served.engine.pid) + cache_bytes
+            yield served
+
+    async def _make_room(self, newcomer: HostedModel, needed: int) -> None:
+        """An idle model goes before a busy one, which first finishes the requests that it has."""
+        async with self._making_room:
+            while (loaded := [one for one in self.models if one.footprint]) and (
+                sum(one.footprint for one in loaded) + needed > self._room
+            ):
+                if newcomer.starting:
+                    raise NoRoomError
+                victim = min(loaded, key=lambda one: (bool(one.leases or one.waiting), one.last_used))
+                newcomer.activity = f"Waiting for {victim.name} to unload (--max-loaded-mb)"
+                await victim.unload()
+            newcomer.footprint = needed
+
+
+def shutting_down() -> RequestError:
+    return RequestError(Reason.SHUTTING_DOWN, "The service is shutting down.")

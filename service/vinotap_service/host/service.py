@@ -1,0 +1,178 @@
+"""The service as a whole: what state it is in, and whom it admits."""
+
+import asyncio
+import enum
+import logging
+import math
+import time
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
+
+from vinotap_service.budgets.sensors import Reading, Sensors
+from vinotap_service.config.schema import Settings, StoreOptions
+from vinotap_service.conversations.store import Store
+from vinotap_service.errors import Reason, RequestError, invalid, making_progress
+from vinotap_service.host.lifecycle import HostedModel
+from vinotap_service.host.loader import Loader
+from vinotap_service.host.registry import Host, shutting_down
+from vinotap_service.keys import Keys
+from vinotap_service.tasks.generate.history import Conversations
+from vinotap_service.tasks.generate.request import Budget
+from vinotap_service.tasks.metrics import Metrics, Occupancy
+from vinotap_service.tasks.model import Caller, Lease
+
+log = logging.getLogger(__name__)
+
+_SWEEP_SECONDS, _SENSE_SECONDS, _POLL_SECONDS = 60, 1, 0.1
+_FOR_EVER_SECONDS = 10**9
+
+
+class State(enum.Enum):
+    LOADING = enum.auto()
+    READY = enum.auto()
+    STOPPING = enum.auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Wanted:
+    """The model that a call asks for."""
+
+    name: str
+    keep_alive_seconds: float | None = None
+    insist: bool = False  # also waits for a model that is starting, and retries one that has failed
+
+
+class Service:
+    """Lives on the event loop."""
+
+    def __init__(self, settings: Settings, keys: Keys, loader: Loader) -> None:
+        self.limits = settings.limits
+        self.keys = keys
+        self.loader = loader
+        self.store = _open_store(settings.conversations)
+        self.conversations = Conversations(self.store, settings.conversations.store_mb)
+        self.started_at = time.monotonic()
+        self.reading = Reading()
+        self.metrics = Metrics(lambda: {model.name: occupancy_of(model) for model in self.host.models})
+        self.host: Host = Host(settings, self.metrics, loader)
+        self._stopping = False
+        self._admitted = 0
+        self._chores: list[asyncio.Task[None]] = []
+
+    @property
+    def state(self) -> State:
+        if self._stopping:
+            return State.STOPPING
+        models = self.host.models
+        return (
+            State.LOADING if any(one.starting for one in models) or all(one.failure for one in models) else State.READY
+        )
+
+    @property
+    def detail(self) -> str:
+        starting = (one.activity for one in self.host.models if one.starting)
+        failures = " ".join(f"{one.name} has failed: {one.failure}." for one in self.host.models if one.failure)
+        return "Shutting down" if self._stopping else next(starting, failures)
+
+    async def start(self) -> None:
+        """Raises StartupError if the default model cannot be loaded."""
+        self._chores = [asyncio.create_task(chore) for chore in (self._sense(), self._sweep())]
+        await self.host.start()
+
+    async def drain(self, seconds: float) -> None:
+        """Admits nobody, and gives those who are in some time to finish."""
+        self._stopping = True
+        self.host.changed.set()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._admitted:
+                    await asyncio.sleep(_POLL_SECONDS)
+
+    async def stop(self) -> None:
+        await self.drain(0)
+        for chore in self._chores:
+            chore.cancel()
+        await self.host.stop()
+
+    def require_started(self) -> None:
+        if self._stopping:
+            raise shutting_down()
+        for model in (one for one in self.host.models if one.starting):
+            model.require_available()
+
+    @asynccontextmanager
+    async def lease(
+        self, wanted: Wanted, caller: Caller, budget: Budget | None = None, spare: int = 0
+    ) -> AsyncIterator[Lease]:
+        """Admits a request and holds its model, which it may first have to wait for."""
+        model, suffix = self.host.find(wanted.name, caller.exact_model)
+        caller.model = model.name
+        keep_alive = wanted.keep_alive_seconds if caller.operator and len(self.host.models) > 1 else None
+        if math.isnan(keep_alive or 0):
+            raise invalid("keep_alive_seconds", "must be a number")
+        if self._stopping:
+            raise shutting_down()
+        if not wanted.insist:
+            model.require_available()
+        with self._admission(spare):
+            async with model.lease(self._bound(budget or Budget())) as served:
+                if keep_alive is not None:
+                    model.keep_alive(keep_alive if 0 <= keep_alive < _FOR_EVER_SECONDS else math.inf)
+                yield Lease(served, suffix)
+
+    @contextmanager
+    def _admission(self, spare: int) -> Iterator[None]:
+        """Holds one of the `max_requests` places, or of `spare` more, or refuses at once."""
+        if self._admitted >= self.limits.max_requests + spare:
+            message = f"The service is busy with {self._admitted} requests, its limit (--max-requests). Try again."
+            raise RequestError(Reason.OVERLOADED, message)
+        self._admitted += 1
+        try:
+            yield
+        finally:
+            self._admitted -= 1
+
+    @asynccontextmanager
+    async def _bound(self, budget: Budget) -> AsyncIterator[None]:
+        async with making_progress(self.limits.progress_timeout), budget.waiting_for("its model to load"):
+            yield
+
+    async def _sense(self) -> None:
+        # One thread, since psutil measures CPU time from each thread's own last call.
+        sensors, thread = Sensors(), ThreadPoolExecutor(1, "sensors")
+        await asyncio.wrap_future(thread.submit(sensors.read))
+        while True:
+            await asyncio.sleep(_SENSE_SECONDS)
+            self.reading = await asyncio.wrap_future(thread.submit(sensors.read))
+            for model in self.host.models:
+                if model.served:
+                    model.served.adjust_rank(self.reading.pressure, _SENSE_SECONDS)
+
+    async def _sweep(self) -> None:
+        while True:
+            try:
+                await self.store.sweep()
+            except RequestError as error:
+                log.warning("%s", error)
+            await asyncio.sleep(_SWEEP_SECONDS)
+
+
+def occupancy_of(model: HostedModel) -> Occupancy:
+    admitted = len(model.leases) + (0 if model.starting else len(model.waiting))
+    if not (served := model.served):
+        return Occupancy(waiting=admitted)
+    step, running = served.engine.last_step, served.engine.running_requests
+    return Occupancy(running, admitted - running, step.blocks_used, served.facts.blocks, served.engine.pid)
+
+
+def _open_store(options: StoreOptions) -> Store:
+    """It connects at its first use, so that a store which is down costs only the conversations."""
+    if options.store:
+        from vinotap_service.conversations.redis import RedisStore
+
+        return RedisStore(options.store, options)
+    from vinotap_service.conversations.sqlite import SqliteStore
+
+    return SqliteStore(options)

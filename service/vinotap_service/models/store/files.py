@@ -1,0 +1,66 @@
+"""What serving needs from a model's folder, as plain data, so that no process that stays imports transformers."""
+
+import json
+import logging
+from dataclasses import asdict, dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from vinotap_service.models.store.entries import CacheError, build_once, entry_name, stamp
+from vinotap_service.models.store.folder import SMALL_FILES, ModelFolder
+from vinotap_service.resources import MIB
+
+log = logging.getLogger(__name__)
+
+_RECORD = "record.json"
+
+
+@dataclass(frozen=True, slots=True)
+class TokenizerSpec:
+    """The tokenizer as transformers sets it up, which can differ from its tokenizer.json."""
+
+    definition: str  # for tokenizers.Tokenizer.from_str
+    special_tokens: dict[str, Any]
+    chat_template: str | None
+    end_tokens: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFiles:
+    folder: ModelFolder
+    tokenizer: TokenizerSpec
+    variants: dict[str, Path] = field(default_factory=dict)  # the graph of each
+    rank_figures: dict[int, dict[str, float]] = field(default_factory=dict)
+
+    @property
+    def weight_bytes(self) -> int:
+        graphs = [*self.folder.files("openvino_*model.xml"), *self.variants.values()]
+        return sum(file.stat().st_size for graph in graphs if (file := graph.with_suffix(".bin")).exists())
+
+    def estimated_bytes(self, kv_cache_mb: int | None) -> int:
+        """Until it has been loaded once. Up to 512 MiB of weights are held three times, for quicker steps."""
+        return self.weight_bytes + 2 * min(self.weight_bytes, 512 * MIB) + (150 + (kv_cache_mb or 256)) * MIB
+
+
+def read_tokenizer(folder: ModelFolder, cache_dir: Path) -> TokenizerSpec:
+    """Imports transformers only the first time."""
+    stamps = [(file.name, *stamp(file)) for file in folder.files(*SMALL_FILES)]
+    identity = str(folder.path), stamps, folder.trusted, version("transformers"), version("tokenizers")
+    entry = cache_dir / "tokenizers" / entry_name(folder.name, *identity)
+
+    def write(target: Path) -> None:
+        (target / _RECORD).write_text(json.dumps(asdict(_describe(folder))))
+
+    try:
+        build_once(entry, write, owner=folder.path)
+    except CacheError as error:
+        log.warning("The tokenizer is not cached. %s", error)
+        return _describe(folder)
+    return TokenizerSpec(**json.loads((entry / _RECORD).read_bytes()))
+
+
+def _describe(shared: ModelFolder) -> TokenizerSpec:
+    folder = ModelFolder(shared.path, shared.name, shared.trusted)  # the shared one must stay free of transformers
+    tokenizer, ends = folder.tokenizer, sorted(folder.end_tokens)
+    return TokenizerSpec(tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, folder.chat_template, ends)

@@ -1,1 +1,0 @@
-"""Takes a request from admission to its final event, in types that know nothing of gRPC."""

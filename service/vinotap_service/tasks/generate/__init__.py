@@ -1,0 +1,1 @@
+"""Generation, in four stages that each run once: resolve, prepare, fit and run."""

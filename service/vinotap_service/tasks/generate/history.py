@@ -1,0 +1,160 @@
+"""Reads the stored conversation that a request continues, and stores its reply as the next turn."""
+
+import asyncio
+import hashlib
+import logging
+import time
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from dataclasses import asdict, dataclass, field, replace
+from itertools import takewhile
+from typing import Any
+from weakref import WeakValueDictionary
+
+from vinotap_service.chat.formats.calls import ToolCall
+from vinotap_service.chat.messages import Message
+from vinotap_service.chat.reply.events import Called, ChoiceEnd, Done, Event, Reasoning, StoredTurn, Text, Usage
+from vinotap_service.conversations import records, store
+from vinotap_service.conversations.records import Turn
+from vinotap_service.conversations.store import Head, Key, Store
+from vinotap_service.errors import RequestError, invalid
+from vinotap_service.resources import MIB
+from vinotap_service.tasks.generate.request import Request
+from vinotap_service.tasks.meter import Meter
+
+log = logging.getLogger(__name__)
+
+_TITLE_LENGTH = 80
+
+
+@dataclass(frozen=True, slots=True)
+class History:
+    key: Key
+    turn_id: str
+    fingerprint: str  # of the new messages, as they were sent
+    head: Head
+    turns: list[Turn]  # those that are still in the prompt
+    repeated: Turn | None  # the stored turn with this id
+
+    def system_prompt(self, new: list[Message]) -> list[Message]:
+        return _leading_system(new) or records.read_messages(self.head.system)
+
+    def chat(self, new: list[Message], turns: int) -> list[Message]:
+        """The system prompt in force, the last `turns` turns, and the new messages."""
+        said = [*([*turn.messages, turn.reply] for turn in self.turns[len(self.turns) - turns :]), new]
+        return self.system_prompt(new) + [one for part in said for one in part[len(_leading_system(part)) :]]
+
+
+@dataclass
+class Reply:
+    """A one-choice reply, collected from its events."""
+
+    text: str = ""
+    reasoning: str = ""
+    calls: list[ToolCall] = field(default_factory=list)
+    finish: str = "cancelled"
+
+    def add(self, event: Event) -> None:
+        match event:
+            case Reasoning():
+                self.reasoning += event.text
+            case Text():
+                self.text += event.text
+            case Called():
+                self.calls.append(event.call)
+            case ChoiceEnd():
+                self.finish = event.reason
+
+
+class Conversations:
+    """Within one process a conversation's turns wait for each other. Between processes, the later one fails."""
+
+    def __init__(self, conversations: Store, limit_mb: int) -> None:
+        self._store = conversations
+        self._limit_mb = limit_mb
+        self._locks: WeakValueDictionary[Key, asyncio.Lock] = WeakValueDictionary()
+
+    @asynccontextmanager
+    async def open(self, request: Request, tenant: str) -> AsyncIterator[History]:
+        key, turn_id = Key(tenant, request.conversation_id), request.turn_id or uuid.uuid4().hex
+        sent = await asyncio.to_thread(records.write_messages, request.messages)
+        fingerprint, size = hashlib.sha256(sent).hexdigest(), len(sent)
+        del sent  # this frame lasts as long as the reply
+        async with AsyncExitStack() as held:
+            async with request.budget.waiting_for("the turn before it"):
+                await held.enter_async_context(self._locks.setdefault(key, asyncio.Lock()))
+            known = await self._store.read(key, turn_id)
+            repeated = records.read_turn(known.repeated) if known.repeated else None
+            if repeated and repeated.fingerprint != fingerprint:
+                raise invalid(
+                    "turn_id", "is that of a stored turn with other messages; give each turn an id of its own"
+                )
+            if not repeated and known.store_bytes + size > self._limit_mb * MIB:
+                raise store.full(self._limit_mb)
+            turns = [] if repeated else await asyncio.to_thread(lambda: list(map(records.read_turn, known.turns)))
+            yield History(key, turn_id, fingerprint, known.head, turns, repeated)
+
+    async def record(
+        self, events: AsyncGenerator[Event, None], history: History, new: list[Message], kept_turns: int, meter: Meter
+    ) -> AsyncGenerator[Event, None]:
+        """Passes the events on, but Done only once the turn is stored. A reply whose caller left is stored too."""
+        head, reply, storing = history.head, Reply(), None
+        stored = StoredTurn(history.key.id, history.turn_id, head.turns + 1, head.turns - kept_turns)
+
+        async def append(usage: Usage) -> None:
+            said = Message("assistant", (reply.text,), tool_calls=tuple(reply.calls), reasoning=reply.reasoning)
+            facts = reply.finish, asdict(usage), stored.number, stored.dropped_turns
+            turn = await asyncio.to_thread(
+                records.write_turn, Turn(stored.turn_id, history.fingerprint, new, said, *facts)
+            )
+            await self._store.append(history.key, head.version, _next_head(history, stored, new), stored.turn_id, turn)
+
+        try:
+            async with aclosing(events):
+                async for event in events:
+                    if isinstance(event, Done):
+                        done = event
+                    else:
+                        reply.add(event)
+                        yield event
+            await asyncio.shield(storing := asyncio.ensure_future(append(done.usage)))
+        except (asyncio.CancelledError, GeneratorExit):
+            # A reply that never began is not kept, so that a retry gets a real one.
+            if storing or reply.text or reply.reasoning or reply.calls:
+                await asyncio.shield(_quietly(storing or append(meter.usage(0)), meter.request_id))
+            raise
+        yield replace(done, turn=stored)
+
+
+def replay(turn: Turn, conversation_id: str, meter: Meter) -> list[Event]:
+    """The events of a stored turn, after Accepted."""
+    usage, reply = Usage(**turn.usage), turn.reply
+    meter.completion_tokens = usage.completion_tokens
+    finish: Any = turn.finish
+    stored = StoredTurn(conversation_id, turn.id, turn.number, turn.dropped_turns, repeated=True)
+    texts = [Reasoning(0, reply.reasoning, []), Text(0, "".join(map(str, reply.content)), [])]
+    return [
+        *(text for text in texts if text.text),
+        *(Called(0, call) for call in reply.tool_calls),
+        ChoiceEnd(0, finish),
+        Done(replace(usage, cached_tokens=usage.prompt_tokens), meter.timing(), stored),
+    ]
+
+
+def _leading_system(messages: list[Message]) -> list[Message]:
+    return list(takewhile(lambda message: message.role == "system", messages))
+
+
+def _next_head(history: History, stored: StoredTurn, new: list[Message]) -> Head:
+    words = (part for one in new if one.role == "user" for part in one.content if isinstance(part, str))
+    title = history.head.title or next(words, "")[:_TITLE_LENGTH]
+    prompt = records.write_messages(history.system_prompt(new))
+    return Head(history.head.id, uuid.uuid4().hex, stored.number, stored.dropped_turns, prompt, title, time.time())
+
+
+async def _quietly(storing: Awaitable[None], request_id: str) -> None:
+    try:
+        await storing
+    except RequestError as error:  # nobody is left to tell
+        log.warning("A stopped turn was not stored. %s", error, extra={"request_id": request_id})

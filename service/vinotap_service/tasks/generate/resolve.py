@@ -1,0 +1,117 @@
+"""The first stage: checks a request against its model, fills in the defaults, and gets its history and images."""
+
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import dataclass, replace
+
+from vinotap_service.chat.messages import Chat, Message
+from vinotap_service.config.schema import EntropyOptions, SamplingOptions
+from vinotap_service.config.values import InvalidValueError, validate
+from vinotap_service.engine.decoding.lookahead import LookaheadParams
+from vinotap_service.errors import invalid
+from vinotap_service.models.capabilities import Capability
+from vinotap_service.models.variants import FULL_RANK
+from vinotap_service.tasks.generate.defaults import given, layered, to_lookahead
+from vinotap_service.tasks.generate.history import Conversations, History
+from vinotap_service.tasks.generate.request import Budget, Request
+from vinotap_service.tasks.model import Caller, Lease, ServedModel
+
+_WAVE = ("period", "amplitude", "offset", "phase")
+
+
+@dataclass(frozen=True, slots=True)
+class Resolved:
+    request: Request
+    caller: Caller
+    name: str  # the one that the reply carries
+    messages: list[Message]  # the request's, with each image's bytes in the place of its URL
+    history: History | None
+    sampling: SamplingOptions
+    lookahead: LookaheadParams | None
+    thinks: bool
+    thought_budget: int | None  # None for no limit
+    ranks: list[int]  # those that it may get, highest first
+
+
+@asynccontextmanager
+async def resolve(
+    request: Request, lease: Lease, caller: Caller, conversations: Conversations | None = None
+) -> AsyncIterator[Resolved]:
+    """Within the context, other turns of the same conversation wait."""
+    model = lease.model
+    entropy = request.entropy or (EntropyOptions() if ":entropy" in lease.suffix else None)
+    _check(request, entropy, model)
+    thinks = _thinks(request, model, by_default=model.settings.chat.enable_thinking and not entropy)
+    budgets = dict(zip(("low", "medium", "high"), model.settings.chat.reasoning_budgets, strict=True))
+    ranks = _allowed_ranks(request.budget, lease.suffix, model)
+    stored = conversations.open(request, caller.tenant) if conversations and request.conversation_id else nullcontext()
+    async with stored as history:
+        yield Resolved(
+            request,
+            caller,
+            name=model.card.id + lease.suffix,
+            messages=[] if history and history.repeated else await _with_images(request, model),
+            history=history,
+            sampling=layered(request.sampling, model.sampling),
+            lookahead=to_lookahead(entropy, model.settings.entropy) if entropy else None,
+            thinks=thinks,
+            thought_budget=budgets.get(request.templating.reasoning_effort or "") if thinks else 0,
+            ranks=ranks,
+        )
+
+
+def _check(request: Request, entropy: EntropyOptions | None, model: ServedModel) -> None:
+    for options, prefix in (request.sampling, ""), (entropy, "future_entropy."):
+        try:
+            if options:
+                validate(type(options), given(options))
+        except InvalidValueError as error:
+            field = prefix + "wave." * (error.name in _WAVE) + error.name
+            raise invalid(field, f"{error.problem}, not {getattr(options, error.name)}") from None
+    request.check(model.limits.max_n)
+    model.require_tokens("logit_bias", list(request.logit_bias))
+    images = Chat(request.messages).pictures
+    for capability, field, needed in (
+        (Capability.GENERATE, "model", True),
+        (Capability.LOOKAHEAD, "future_entropy", entropy),
+        (Capability.SCORE_PROMPT, "echo", request.output.echo and request.output.logprobs),
+        (Capability.IMAGES, images[0].field if images else "", images),
+        (Capability.CHAT, "messages", request.messages),
+    ):
+        if needed:
+            model.require(capability, field)
+
+
+def _thinks(request: Request, model: ServedModel, by_default: bool) -> bool:
+    if asked := request.templating.thinking:
+        model.require(
+            Capability.THINKING, "reasoning_effort" if request.templating.reasoning_effort else "enable_thinking"
+        )
+    return bool(request.messages) and model.can(Capability.THINKING) and (by_default if asked is None else asked)
+
+
+def _allowed_ranks(budget: Budget, suffix: str, model: ServedModel) -> list[int]:
+    loaded, named = ", ".join(map(str, model.ranks)), [int(rank) for rank in re.findall(r"[0-9]+", suffix)[-1:]]
+    if named and named[0] not in model.ranks:
+        raise invalid("model", f"names a rank that is not loaded; these are: {loaded}")
+    if not (allowed := [rank for rank in model.ranks if rank <= (budget.max_rank or FULL_RANK)]):
+        raise invalid("max_rank", f"is below every loaded rank: {loaded}")
+    if wanted := budget.active_rank_override or next(iter(named), 0):
+        return [min(allowed, key=lambda rank: abs(rank - wanted))]
+    lowest = {"eco-battery": 1, "balanced": model.settings.ranks.min_rank, "max-perf": FULL_RANK}[budget.power_mode]
+    return [allowed[0], *(rank for rank in allowed[1:] if rank >= lowest)]
+
+
+async def _with_images(request: Request, model: ServedModel) -> list[Message]:
+    if not (images := Chat(request.messages).pictures):
+        return request.messages
+    async with request.budget.waiting_for("its images"):
+        files = iter(await model.fetcher.fetch(images))
+    return [
+        replace(
+            one,
+            content=tuple(part if isinstance(part, str) else replace(part, source=next(files)) for part in one.content),
+        )
+        for one in request.messages
+    ]

@@ -1,0 +1,138 @@
+"""Turns text, chats and output formats into what one model's engine takes."""
+
+import asyncio
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import tokenizers
+from cachetools import LRUCache
+
+from vinotap_service.chat.grammar import CallRule, GrammarCompiler, OutputFormat
+from vinotap_service.chat.messages import Chat, Message, Picture
+from vinotap_service.chat.template import ChatTemplate
+from vinotap_service.chat.tokenizer import Tokenizer, TooManyTokensError
+from vinotap_service.chat.vocabulary import Vocabulary
+from vinotap_service.config.schema import Limits, ModelSettings
+from vinotap_service.engine.job import Prompt, Tile
+from vinotap_service.errors import invalid
+from vinotap_service.media.images import Expand, ImageProcessor
+from vinotap_service.media.tiling import CutPicture, PictureCutter
+from vinotap_service.models.capabilities import Capability, ModelFacts
+from vinotap_service.models.families import family_of
+from vinotap_service.models.runtime.fallback.tiler import WholeImageTiler
+from vinotap_service.models.store.files import ModelFiles
+from vinotap_service.processes.helpers import Helpers, Remote
+from vinotap_service.resources import MIB
+
+_CHECKED_GRAMMAR_BYTES = 8 * MIB
+
+
+class Processor:
+    """Templates, images and grammars go to the helpers. Past `max_length` tokens, it raises TooManyTokensError."""
+
+    def __init__(
+        self,
+        files: ModelFiles,
+        facts: ModelFacts,
+        settings: ModelSettings,
+        limits: Limits,
+        helpers: Helpers,
+        expand: Expand | None,
+    ) -> None:
+        spec, depth = files.tokenizer, limits.max_json_depth
+        backend = tokenizers.Tokenizer.from_str(spec.definition)
+        self.vocabulary = Vocabulary(backend, facts.vocabulary_size)
+        self.tokenizer = Tokenizer(backend)  # after Vocabulary, since it adds tokens
+        self.template, handover, self._images, self._renderer = None, None, None, None
+        if spec.chat_template:
+            sees = facts.image_tokens is not None
+            self.template = ChatTemplate(spec.chat_template, spec.special_tokens, self.tokenizer, sees, depth)
+            self._renderer = Remote(helpers.templates, partial(copy.copy, self.template))
+            handover = self.template.calls.handover and backend.token_to_id(self.template.calls.handover)
+        self.end_tokens = frozenset([*spec.end_tokens, *([handover] if handover else [])])
+        if image := facts.image_tokens:
+            image = replace(image, marker=image.marker or backend.id_to_token(image.placeholder))
+            tiler: Callable[[], Any] = partial(family_of(files.folder).new_tiler, files.folder)
+            if Capability.LOW_DETAIL not in facts.capabilities:
+                tiler = partial(WholeImageTiler, image.marker, image.placeholder)
+            cutter = Remote(helpers.images, partial(PictureCutter, tiler, limits.max_image_megapixels))
+            self._images = ImageProcessor(cutter, settings.serving.image_cache_mb * MIB // 2, expand)
+        self._image_tokens = image
+        token_bytes = self.vocabulary.token_bytes
+        self.grammars = Remote(
+            helpers.grammars,
+            partial(GrammarCompiler.from_definition, spec.definition, token_bytes, self.end_tokens, depth),
+        )
+        self._checked: LRUCache[object, str] = LRUCache(_CHECKED_GRAMMAR_BYTES, lambda text: len(text) + 4096)
+        self._longest_token = max(map(len, token_bytes))
+
+    async def warm_up(self) -> None:
+        """Spares the first chat and the first image the start of a helper."""
+        await asyncio.gather(*(remote.call(bool) for remote in self._remotes() if remote is not self.grammars))
+
+    def close(self) -> None:
+        for remote in self._remotes():
+            remote.close()
+
+    async def raw_prompt(self, content: str | list[int], max_length: int) -> Prompt:
+        """Text may hold control tokens."""
+        if isinstance(content, str):
+            return Prompt(await asyncio.to_thread(self.tokenizer.encode, content, max_length, add_start=True))
+        if len(content) > max_length:
+            raise TooManyTokensError(len(content), exact=True)
+        return Prompt(content)
+
+    async def plain_tokens(self, text: str, max_length: int) -> list[int]:
+        return await asyncio.to_thread(lambda: self.tokenizer.encode(self.tokenizer.escape(text), max_length))
+
+    async def chat_prompts(self, chat: Chat, max_length: int, also_low_detail: bool = False) -> list[Prompt]:
+        """The prompt and, if asked for, another in which images of automatic detail have low detail."""
+        assert self._renderer, "a model with no template lacks Capability.CHAT"
+        # Rendering a huge chat takes seconds, and no token is longer than the longest.
+        asked = (part for one in chat.messages if one.role == "user" for part in one.content)
+        if sum(len(part.strip()) for part in asked if isinstance(part, str)) > max_length * self._longest_token:
+            raise TooManyTokensError(max_length, exact=False)
+        lowered = [replace(one, detail="low") if one.detail == "auto" else one for one in chat.pictures]
+        variants = [chat.pictures, lowered] if also_low_detail and lowered != chat.pictures else [chat.pictures]
+        cuts = [await self._images.cut(one, max_length, chat.tenant) if self._images else [] for one in variants]
+        text = await self._renderer.call(ChatTemplate.render, replace(chat, messages=list(map(_bare, chat.messages))))
+        return await asyncio.to_thread(lambda: [self._assemble(text, cut, max_length) for cut in cuts])
+
+    async def grammar(self, output: OutputFormat | None, calls: CallRule | None) -> str:
+        """A grammar that is known to compile. The first time, a helper finds that out."""
+        if (text := self._checked.get((output, calls))) is None:
+            text = await self.grammars.call(GrammarCompiler.write, output, calls)
+            if self._checked.getsizeof(text) <= self._checked.maxsize:
+                self._checked[output, calls] = text
+        return text
+
+    def _assemble(self, text: str, images: list[CutPicture], max_length: int) -> Prompt:
+        if not (images and self._image_tokens):
+            return Prompt(self.tokenizer.encode(text, max_length))
+        first, *rest = text.split(self._image_tokens.marker)
+        if len(rest) != len(images):
+            raise invalid("messages", f"has {len(images)} pictures, but the model's chat template shows {len(rest)}")
+        text = first + "".join(image.text + after for image, after in zip(images, rest, strict=True))
+        tokens = self.tokenizer.encode(text, max_length)
+        tiles = [tile for image in images for tile in image.tiles]
+        return Prompt(tokens, _place(tiles, tokens, self._image_tokens.placeholder))
+
+    def _remotes(self) -> list[Remote[Any]]:
+        return [one for one in (self._renderer, self._images and self._images.cutter, self.grammars) if one]
+
+
+def _place(tiles: list[Tile], tokens: list[int], placeholder: int) -> tuple[tuple[int, Tile], ...]:
+    placed, position = [], 0
+    for tile in tiles:
+        position = tokens.index(placeholder, position)
+        placed.append((position, tile))
+        position += tile.length
+    return tuple(placed)
+
+
+def _bare(message: Message) -> Message:
+    """A template needs to know only where the images stand."""
+    return replace(message, content=tuple(part if isinstance(part, str) else Picture(b"") for part in message.content))

@@ -1,0 +1,32 @@
+"""Text to tokens and back, exactly as generation would do it."""
+
+import asyncio
+
+from vinotap_service.chat.tokenizer import TooManyTokensError
+from vinotap_service.errors import RequestError, over_limit
+from vinotap_service.tasks.generate.prepare import chat_of
+from vinotap_service.tasks.generate.request import Request
+from vinotap_service.tasks.generate.resolve import resolve
+from vinotap_service.tasks.model import Caller, Lease, ServedModel
+
+
+async def tokenize(request: Request, lease: Lease, caller: Caller) -> list[int]:
+    processor, limit = lease.model.processor, lease.model.limits.max_tokenize_tokens
+    async with resolve(request, lease, caller) as resolved:
+        try:
+            if request.prompts:
+                return (await processor.raw_prompt(request.prompts[0].content, limit)).tokens
+            return (await processor.chat_prompts(chat_of(resolved.messages, resolved, processor), limit))[0].tokens
+        except TooManyTokensError as error:
+            raise _too_many("prompt" if request.prompts else "messages", error.amount, limit) from None
+
+
+async def detokenize(tokens: list[int], model: ServedModel) -> str:
+    if len(tokens) > (limit := model.limits.max_tokenize_tokens):
+        raise _too_many("token_ids", str(len(tokens)), limit)
+    model.require_tokens("token_ids", tokens)
+    return await asyncio.to_thread(model.processor.vocabulary.decode, tokens)
+
+
+def _too_many(field: str, amount: str, limit: int) -> RequestError:
+    return over_limit(field, f"{amount} tokens", limit, "--max-tokenize-tokens")
