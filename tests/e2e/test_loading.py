@@ -12,7 +12,7 @@ import pytest
 
 import vinotap
 from tests.support.servers import Server, is_gone, wait_for
-from vinotap.v1.status_pb2 import ModelState
+from vinotap.names import state_name
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def serve(tiny_export, tmp_path):
 
 
 def states(client):
-    return " ".join(ModelState.Name(one.state).removeprefix("MODEL_STATE_").lower() for one in client.hosted_models())
+    return " ".join(map(state_name, client.hosted_models()))
 
 
 def ask(client, model, **options):
@@ -37,7 +37,7 @@ def ask(client, model, **options):
 
 
 def endless(client, model):
-    events = client.generate("Hi", model=model, ignore_eos=True, n=16)
+    events = client.generate("Hi", model=model, ignore_eos=True, n=16, max_tokens=4000)
     next(event for event in events if event.text)
     return closing(events)
 
@@ -135,7 +135,8 @@ def test_a_model_that_cannot_load_is_named_and_tried_again_while_the_others_serv
         assert ask(client, "a").model == "a"
         wait_for(lambda: server.metric("model_failures_total", model="broken") >= 3)
         assert all(f"broken has failed, and is tried again in {delay} s" in server.log for delay in (0.5, 1))
-        assert all(words in client.status().detail for words in ("broken has failed", "is not a folder"))
+        assert server.http.get("/health").json()["detail"] == "broken has failed."
+        wait_for(lambda: "is not a folder" in client.hosted_models()[1].detail)
         response = server.http.post("/v1/completions", json={"model": "broken", "prompt": "Hi"})
         assert (response.status_code, "broken" in response.text) == (503, True)
         shutil.copytree(tiny_export, tmp_path / "copy").rename(tmp_path / "later")

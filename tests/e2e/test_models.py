@@ -37,7 +37,7 @@ def by_grpcurl(server, model):
     if result.returncode:
         raise LookupError(result.stderr)
     reply = json.loads(result.stdout)
-    return reply["model"], reply["usage"]["promptTokens"]
+    return reply["model"], reply["usage"]["prompt_tokens"]
 
 
 def by_openai(server, model):

@@ -114,7 +114,7 @@ def http_surface(server):
     }
     surface = routes | set(re.findall(r"^# TYPE .*", server.http.get("/metrics").text, re.MULTILINE))
     for method, path in routes - {("get", "/metrics"), ("post", "/chat")}:
-        url = path.replace("{name}", "any") + "?session_id=kept"
+        url = path.replace("{name}", "any") + "?session_id=kept" * (method == "get")
         response = server.http.request(method, url, json=POSTS[path] if method == "post" else None)
         surface |= {(method, path, response.status_code, key) for key in keys_in(response.json())}
     return surface

@@ -17,8 +17,9 @@ import pytest
 from tests.support import models
 from tests.support.servers import VINOTAP, Handler, environment, free_port, http_server, is_gone, run_vinotap, wait_for
 from vinotap_service import progress, resources
-from vinotap_service.config.schema import ModelOptions
+from vinotap_service.config.schema import ModelOptions, ModelSettings
 from vinotap_service.errors import StartupError
+from vinotap_service.host.fetching import fetch
 from vinotap_service.models.runtime.compiler import Compiler
 from vinotap_service.models.store import catalog
 from vinotap_service.models.store.entries import build_once
@@ -68,6 +69,11 @@ def hub(tiny_export, tmp_path):
             "VINOTAP_LOG_LEVEL": "error",
         }
         yield server
+
+
+def load_as_the_host_does(folder, cache_dir):
+    fetch(ModelSettings(options=ModelOptions(str(folder), cache_dir)), print)
+    return models.load(folder, cache_dir=cache_dir)
 
 
 def snapshot(folder):
@@ -269,7 +275,7 @@ def test_a_damaged_folder_gets_one_line_of_advice(tiny_export, tmp_path, file, c
     folder = shutil.copytree(tiny_export, tmp_path / "model")
     (folder / file).unlink() if content is None else (folder / file).write_text(content)
     with pytest.raises(StartupError, match=advice) as caught:
-        models.load(folder, cache_dir=tmp_path)
+        load_as_the_host_does(folder, tmp_path)
     assert "\n" not in str(caught.value)
 
 

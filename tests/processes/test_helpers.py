@@ -44,9 +44,9 @@ async def test_work_is_killed_when_its_caller_leaves_and_holds_up_no_other(syste
     work.cancel()
 
 
-@with_pool(timeout=10)
+@with_pool(timeout=3)
 async def test_work_is_killed_when_its_time_is_up(system, pattern, helper):
-    with pytest.raises(RequestError, match=r"Working took longer than 10 s \(--prepare-timeout\)"):
+    with pytest.raises(RequestError, match=r"Working took longer than 3 s \(--prepare-timeout\)"):
         await pattern.call(ENDLESS)
 
 

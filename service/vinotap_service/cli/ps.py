@@ -3,6 +3,7 @@
 import time
 from datetime import timedelta
 
+from vinotap.names import state_name
 from vinotap.v1 import status_pb2
 from vinotap_service.cli.models import print_table
 from vinotap_service.cli.security import connect
@@ -21,11 +22,10 @@ def ps(settings: Settings) -> int:
 
 
 def _facts(hosted: status_pb2.HostedModel) -> list[str]:
-    state = status_pb2.ModelState.Name(hosted.state).removeprefix("MODEL_STATE_").lower()
     left = (
         timedelta(seconds=max(round(hosted.expires_at.seconds - time.time()), 0))
         if hosted.HasField("expires_at")
         else "-"
     )
     worker = [hosted.model.device, f"{hosted.memory_bytes // MIB} MiB"] if hosted.pid else ["-", "-"]
-    return [state, *worker, str(hosted.load.running + hosted.load.waiting), str(left), hosted.detail]
+    return [state_name(hosted), *worker, str(hosted.load.running + hosted.load.waiting), str(left), hosted.detail]

@@ -28,7 +28,7 @@ class ModelState(enum.Enum):
 
 
 class NoRoomError(Exception):
-    """A model that loads at start does not fit beside those before it."""
+    """The model does not fit, and no request needs it enough to unload another."""
 
 
 Ticket = asyncio.Future[ServedModel | RequestError]
@@ -136,7 +136,7 @@ class HostedModel:
                 await self._serve(served)
                 return time.monotonic() - began
         except NoRoomError:
-            log.warning("%s does not fit under --max-loaded-mb now; its first request loads it", self.name)
+            log.warning("%s does not fit under --max-loaded-mb now; its next request loads it", self.name)
             self._wanted = False
             self.answer_waiting(lambda: RequestError(Reason.OVERLOADED, "There is no room for the model."))
         except Exception as error:

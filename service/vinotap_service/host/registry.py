@@ -85,7 +85,7 @@ class Host:
             while (loaded := [one for one in self.models if one.footprint]) and (
                 sum(one.footprint for one in loaded) + needed > self._room
             ):
-                if newcomer.starting:
+                if newcomer.starting or not newcomer.waiting:  # a retry that nobody waits for evicts nothing
                     raise NoRoomError
                 victim = min(loaded, key=lambda one: (bool(one.leases or one.waiting), one.last_used))
                 newcomer.activity = f"Waiting for {victim.name} to unload (--max-loaded-mb)"

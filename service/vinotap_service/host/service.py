@@ -73,7 +73,8 @@ class Service:
     @property
     def detail(self) -> str:
         starting = (one.activity for one in self.host.models if one.starting)
-        failures = " ".join(f"{one.name} has failed: {one.failure}." for one in self.host.models if one.failure)
+        # Without the causes, which may hold paths: a gateway shows this to callers with no key.
+        failures = " ".join(f"{one.name} has failed." for one in self.host.models if one.failure)
         return "Shutting down" if self._stopping else next(starting, failures)
 
     async def start(self) -> None:

@@ -18,6 +18,7 @@ _SIZE = 2  # which also bounds the memory of decoded images
 _WAIT_SECONDS = 0.05  # for a busy helper, before another is started
 _GRACE_SECONDS = 0.25  # for an abandoned job, since most end sooner than a new helper would start
 _IDLE_SECONDS = 30  # after which all helpers but one end
+_BUILD_SECONDS = 300
 _keys = itertools.count()
 
 
@@ -50,6 +51,11 @@ class _Helper:
     keys: set[int] = field(default_factory=set)  # of the objects that it has built
     retirement: asyncio.TimerHandle | None = None  # set while it is idle
     obsolete: bool = False
+
+    async def ask(self, question: object, seconds: float) -> Any:
+        self.child.send(question)
+        async with asyncio.timeout(seconds):
+            return await self.child.receive()
 
 
 class HelperPool:
@@ -85,10 +91,10 @@ class HelperPool:
     async def _run(self, remote: Remote[Any], method: Callable[..., object], arguments: tuple[object, ...]) -> Any:
         helper, answered = await self._take(), False
         try:
-            helper.child.send((remote.key, None if remote.key in helper.keys else remote.build, method, arguments))
-            helper.keys.add(remote.key)
-            async with asyncio.timeout(self._timeout):
-                answer, answered = await helper.child.receive(), True
+            if remote.key not in helper.keys:  # building is our own work, so it does not use up the caller's time
+                helper.keys.add(remote.key)
+                await helper.ask((remote.key, remote.build, bool, ()), _BUILD_SECONDS)
+            answer, answered = await helper.ask((remote.key, None, method, arguments), self._timeout), True
             return answer
         except TimeoutError:
             message = f"{self._work} took longer than {self._timeout:g} s (--prepare-timeout)."

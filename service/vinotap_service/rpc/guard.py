@@ -51,6 +51,7 @@ class Guard(grpc.aio.ServerInterceptor):
 
         async def behave(payload: bytes, context: Context) -> Any:
             try:
+                identify(context.invocation_metadata(), self._service.keys)  # it may have been revoked meanwhile
                 request = parse(payload) if len(payload) <= _SMALL_BYTES else await asyncio.to_thread(parse, payload)
             except Exception as error:
                 refuse(context, error, self._service, Caller())

@@ -51,9 +51,10 @@ class _Gauges(Collector):
         occupancies = self._occupancies()
         yield GaugeMetricFamily("vinotap_memory_bytes", "The service's memory, with its children.", resident_bytes())
         for name, (meaning, read) in _GAUGES.items():
-            yield (family := GaugeMetricFamily(f"vinotap_{name}", meaning, labels=["model"]))
+            family = GaugeMetricFamily(f"vinotap_{name}", meaning, labels=["model"])
             for model, occupancy in occupancies.items():
                 family.add_metric([model], read(occupancy))
+            yield family
 
 
 class Metrics:

@@ -156,10 +156,10 @@ def _reply_syntax(
     assert template
     tags, tokens = template.thought_tags, model.processor.tokenizer.encode_continuation
     is_open = bool(tags and vocabulary.decode(prompt[-_TAG_TOKENS:]).rstrip().endswith(tags.openings[0]))
-    calls = template.calls if request.tool_use.offered else None
+    calls = template.calls if (tools := tuple(request.tool_use.offered)) else None
     style = replace(
         plain,
-        syntax=replace(plain.syntax, thought=tags, starts_in_thought=is_open, calls=calls),
+        syntax=replace(plain.syntax, thought=tags, starts_in_thought=is_open, calls=calls, tools=tools),
         drop_first_space=(vocabulary.spaces_first_word or template.spaces_replies) and request.output.format is None,
         inline_thoughts=model.settings.chat.reasoning_format == "inline",
         single_call=not request.tool_use.several_calls,
