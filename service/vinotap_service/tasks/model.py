@@ -104,8 +104,9 @@ class ServedModel:
             raise RequestError(Reason.UNSUPPORTED, _LACKS[capability].format(field=field), field)
 
     def require_tokens(self, field: str, tokens: list[int]) -> None:
+        size = self.facts.vocabulary_size
         for token in (min(tokens), max(tokens)) if tokens else ():
-            if not 0 <= token < (size := self.facts.vocabulary_size):
+            if not 0 <= token < size:
                 raise invalid(field, f"holds the token {token}, but this model's are 0 to {size - 1}")
 
     def adjust_rank(self, pressure: float, seconds: float) -> None:
