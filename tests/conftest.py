@@ -11,7 +11,7 @@ from filelock import FileLock
 from tests.support import templates
 from tests.support import tiny as tiny_models
 from tests.support.api import GrpcApi, HttpApi
-from tests.support.models import TEXT_MODEL, THREADS
+from tests.support.models import CRAMPED_FLAGS, TEXT_MODEL, THREADS, VISION_FLAGS
 from tests.support.needs import ROOT
 from tests.support.servers import Server
 from vinotap_service.config.schema import ModelOptions
@@ -29,7 +29,7 @@ def pytest_configure():
 @pytest.fixture(scope="session")
 def vision_server():
     """The default model at the default settings."""
-    with Server("--allow-image-host", "127.0.0.1") as server:
+    with Server(*VISION_FLAGS) as server:
         yield server.ready()
 
 
@@ -41,14 +41,7 @@ def text_server():
 
 @pytest.fixture(scope="session")
 def cramped_server():
-    """A cache of 22 blocks, and every limit set low."""
-    flags = (
-        "--kv-cache-mb 16 --max-requests 4 --max-request-mb 1 --max-messages 5 --max-json-depth 8 --max-n 4 "
-        "--max-stop-strings 2 --max-prompts 9 --max-tools 1 --max-tokenize-tokens 100 --step-tokens 32 "
-        "--keep-alive 0.05 --max-buffered-mb 1 "
-        "--temperature 0 --model-name cramped --cors-origin https://app.example --cors-origin null"
-    )
-    with Server(TEXT_MODEL, *flags.split()) as server:
+    with Server(TEXT_MODEL, *CRAMPED_FLAGS) as server:
         yield server.ready()
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shlex
 from pathlib import Path
 from pydoc_data.topics import topics
 from types import SimpleNamespace
@@ -32,6 +33,15 @@ from vinotap_service.worker import main as worker
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GPT2_MODEL = "distilbert/distilgpt2"
+
+VISION_FLAGS = ("--allow-image-host", "127.0.0.1")
+# A cache of 22 blocks, and every limit set low.
+CRAMPED_FLAGS = shlex.split(
+    "--kv-cache-mb 16 --max-requests 4 --max-request-mb 1 --max-messages 5 --max-json-depth 8 --max-n 4 "
+    "--max-stop-strings 2 --max-prompts 9 --max-tools 1 --max-tokenize-tokens 100 --step-tokens 32 "
+    "--keep-alive 0.05 --max-buffered-mb 1 "
+    "--temperature 0 --model-name cramped --cors-origin https://app.example --cors-origin null"
+)
 
 # Test workers share the cores.
 _WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0))

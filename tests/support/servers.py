@@ -64,8 +64,30 @@ def run_vinotap(*arguments, stdin="", **changes):
     return subprocess.run(command, env=environment(**changes), input=stdin, capture_output=True, text=True)
 
 
-class Server:
+class Probes:
+    """What a test can learn through `self.client`."""
+
+    def load(self):
+        return self.client.status().load
+
+    def metric(self, name, **labels):
+        samples = (sample for family in self.client.metrics() for sample in family.samples)
+        return sum(
+            one.value for one in samples if one.name == f"vinotap_{name}" and labels.items() <= dict(one.labels).items()
+        )
+
+    def wait_until_idle(self):
+        wait_for(lambda: not ((load := self.load()).running or load.waiting or load.kv_blocks_used), 30)
+
+    def assert_serving(self):
+        """Whatever a test did, nothing is left of it and the next request works."""
+        self.wait_until_idle()
+        assert self.client.generate_unary("Hello", max_tokens=1).usage.completion_tokens == 1
+
+
+class Server(Probes):
     def __init__(self, *arguments, command="serve", executable=VINOTAP, cwd=None, stderr=None, **changes):
+        assert not os.environ.get("NO_SERVERS"), "`make check` starts no server: use LocalService, or move to tests/e2e"
         self.grpc_port, self.http_port = free_port(span=3), free_port()
         self.target = f"127.0.0.1:{self.grpc_port}"
         self.url = f"http://127.0.0.1:{self.http_port}"
@@ -108,22 +130,8 @@ class Server:
         parent = psutil.Process(self.process.pid)
         return [parent, *parent.children(recursive=True)]
 
-    def load(self):
-        return self.client.status().load
-
-    def metric(self, name, **labels):
-        samples = (sample for family in self.client.metrics() for sample in family.samples)
-        return sum(
-            one.value for one in samples if one.name == f"vinotap_{name}" and labels.items() <= dict(one.labels).items()
-        )
-
-    def wait_until_idle(self):
-        wait_for(lambda: not ((load := self.load()).running or load.waiting or load.kv_blocks_used), 30)
-
     def assert_serving(self):
-        """Whatever a test did, nothing is left of it and the next request works."""
-        self.wait_until_idle()
-        assert self.client.generate_unary("Hello", max_tokens=1).usage.completion_tokens == 1
+        super().assert_serving()
         assert "Traceback" not in self.log
 
     def __enter__(self):
