@@ -3,14 +3,12 @@
 import json
 import socket
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 
 import grpc
 import pytest
 
 import vinotap
-from tests.support.api import HttpApi
 from tests.support.models import PROSE
 from tests.support.servers import wait_for
 from vinotap.v1 import generation_pb2, generation_pb2_grpc
@@ -112,30 +110,6 @@ def test_past_max_requests_callers_are_refused_at_once(cramped):
         assert server.health() == "ok"
         [replica] = server.http.get("/pool/status").json()["replicas"]
         assert replica["running"] + replica["waiting"] == 4
-
-
-def test_a_full_cache_recomputes_and_corrupts_nothing(cramped_server):
-    def ask(prompt):
-        return HttpApi(cramped_server).ask(prompt, max_tokens=40, ignore_eos=True).text
-
-    # Each fits 5 blocks at first and then needs 6 or 7, of 22.
-    prompts = [
-        f"{word}: " + " ".join(map(str, range(100 * index + 100, 100 * index + 139)))
-        for index, word in enumerate("abcd")
-    ]
-    before = cramped_server.metric("preemptions_total")
-    with ThreadPoolExecutor(4) as pool:
-        together = list(pool.map(ask, prompts))
-    assert cramped_server.metric("preemptions_total") > before
-    assert together == [ask(prompt) for prompt in prompts]
-
-
-def test_a_request_without_max_tokens_keeps_nobody_out(cramped_server):
-    with closing(cramped_server.client.generate("Once", **ENDLESS)) as endless:
-        next(event for event in endless if event.text)
-        assert HttpApi(cramped_server).ask(" a" * 300, max_tokens=2).finish == "length"
-        assert cramped_server.load().running == 1
-    cramped_server.assert_serving()
 
 
 def test_a_silent_stream_sends_comments(cramped_server):

@@ -2,12 +2,14 @@
 
 import base64
 import json
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import grpc
 import pytest
 
 import vinotap
+from tests.support.pictures import NUMBER_QUESTION
 from tests.support.schemas import strict_json, validate
 from vinotap.v1 import generation_pb2, message_pb2
 
@@ -213,3 +215,31 @@ def chat_events(server, message, headers=None, **body):
     *events, end = [line.removeprefix("data: ") for line in response.text.splitlines() if line.startswith("data: ")]
     assert end == "[DONE]"
     return list(map(strict_json, events))
+
+
+def prompt_of(api, messages):
+    """The prompt as text, after checking that the API under test builds one of the same length."""
+    tokens = api.server.client.tokenize([to_proto(message) for message in messages])
+    assert api.ask(messages, max_tokens=1).prompt_tokens == len(tokens)
+    return api.server.client.detokenize(tokens), tokens
+
+
+def read_number(api, source, detail="auto"):
+    return api.ask([user(picture(source, detail), NUMBER_QUESTION)]).text
+
+
+def turns_of(server, name):
+    with suppress(vinotap.VinotapError):
+        return list(server.client.conversation(name).turns)
+    return []
+
+
+def error_of(call, *arguments, **options):
+    with pytest.raises(vinotap.VinotapError) as caught:
+        call(*arguments, **options)
+    return caught.value
+
+
+def post_hello(server, headers=None, **body):
+    hello = {"messages": [user("Hello")], "max_tokens": 4, "temperature": 0}
+    return checked(server.http.post("/v1/chat/completions", json=hello | body, headers=headers))
