@@ -1,30 +1,37 @@
-"""A pytest plugin: each file runs in one worker, and the costly tests run last, for as long as there is time."""
+"""A pytest plugin: groups the tests for the workers, and runs the longest groups first so that they end together."""
 
-import time
+from collections import Counter
 
 import pytest
 
-_COSTLY_FOLDERS = ("models", "e2e", "benchmarks")
-_SECONDS_FOR_A_SLOW_TEST = 120  # more than for another
+# Rough seconds for one test, by its folder. Only the order that they give matters.
+_SECONDS = {"benchmarks": 60, "e2e": 8, "models": 8, "tasks": 2}
+_SLOW_SECONDS, _OTHER_SECONDS = 30, 0.1
+
+# Each loads a real model, which takes 20 seconds or more. `make check` has time for only the first.
+_SERVICES = ("text_service", "vision_service", "cramped_service")
+_MODEL_FILES_THAT_LOAD_NONE = ("test_catalog", "test_tiling")
 
 
-def pytest_addoption(parser):
-    parser.addoption("--until", type=float, metavar="UNIX_TIME", help="begin no test after this")
-
-
-@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in the same hook
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in the same hook, and -m the marks
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: (is_slow(item), item.path.parent.name in _COSTLY_FOLDERS))
+    seconds = Counter()
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}.{item.path.stem}{'.slow' * is_slow(item)}"))
+        is_slow = item.get_closest_marker("slow") is not None
+        seconds[_group(item)] += _SECONDS.get(item.path.parent.name, _OTHER_SECONDS) + _SLOW_SECONDS * is_slow
+        item.add_marker(pytest.mark.xdist_group(_group(item)))
+        if _loads_a_costly_model(item):
+            item.add_marker(pytest.mark.slow)
+    items.sort(key=lambda item: (-seconds[_group(item)], _group(item)))
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_setup(item):
-    until = item.config.getoption("--until")
-    if until and time.time() + _SECONDS_FOR_A_SLOW_TEST * is_slow(item) > until:
-        pytest.skip(f"NOT RUN, for lack of time{' (marked slow)' * is_slow(item)}. `make test` has no limit.")
+def _group(item):
+    """The tests of one in-process service or of one file, so that only one worker sets up their fixtures."""
+    service = next((name for name in _SERVICES if name in item.fixturenames), None)
+    return service or f"{item.path.parent.name}.{item.path.stem}"
 
 
-def is_slow(item):
-    return item.get_closest_marker("slow") is not None
+def _loads_a_costly_model(item):
+    if item.path.parent.name == "models":
+        return item.path.stem not in _MODEL_FILES_THAT_LOAD_NONE
+    return _group(item) in _SERVICES[1:]
