@@ -5,16 +5,24 @@ NODE_MODULES := clients/node/node_modules/.package-lock.json
 STUBS ?= clients/python
 BUF_VERSION := 1.76.0
 BUF := .tools/buf-$(BUF_VERSION)/node_modules/.bin/buf
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 CONDA_TOOLS := .tools/grpcurl .tools/valkey-server
 
-.PHONY: run test lint format docs stubs bench soak test-tools setup
+.PHONY: run test check quick-tests lint format docs stubs bench soak test-tools setup
 
 # make run ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --http-port 9000"
 run: $(INSTALLED)
 	$(BIN)/vinotap serve $(ARGS)
 
 test: $(INSTALLED) test-tools
-	$(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(PYTEST) $(ARGS)
+
+check: $(INSTALLED)
+	$(MAKE) -j 2 lint quick-tests
+
+# NO_SERVERS fails any of these tests that starts a server.
+quick-tests: $(INSTALLED) test-tools
+	NO_SERVERS=1 $(PYTEST) -m 'not slow' $(addprefix --ignore tests/,e2e deploy benchmarks) $(ARGS)
 
 bench: $(INSTALLED) .tools/peers/.installed
 	$(BIN)/python -m tests.benchmarks $(ARGS)
