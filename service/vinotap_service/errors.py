@@ -53,6 +53,10 @@ def invalid(field: str, problem: str) -> RequestError:
     return RequestError(Reason.INVALID_VALUE, f"{field} {problem}.", field)
 
 
+def shutting_down() -> RequestError:
+    return RequestError(Reason.SHUTTING_DOWN, "The service is shutting down.")
+
+
 def require_range(field: str, value: float, low: float, high: float) -> None:
     if problem := range_problem(value, low, high):
         raise invalid(field, f"{problem}, not {value}")

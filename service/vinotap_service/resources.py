@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from cachetools.func import ttl_cache
 
 MIB = 1024 * 1024
 CORE_SHARE = "_VINOTAP_CORE_SHARE"  # a replica's share of the cores
@@ -38,6 +39,7 @@ def available_memory(root: Path = _CGROUP_ROOT, own: Path = _OWN_CGROUP) -> int:
     return min(room)
 
 
+@ttl_cache(ttl=1)  # finding the children reads all of /proc, and each status call asks
 def resident_bytes(pid: int | None = None) -> int:
     """Of a process, this one by default, and of all its children."""
     return int(_sum_over_tree(pid, lambda process: process.memory_info().rss))

@@ -72,6 +72,7 @@ def test_it_reads_the_same_however_an_editor_saved_it(read, encoding, newline):
         ("threads = true", "threads must be a valid integer"),
         ("threads = [1]", "threads must be a valid integer"),
         ("host = {a = 1}", "host must be a valid string"),
+        ("cache_dir = ['a']", "cache_dir must be a path"),
         ("host = ''", "host must be a value"),
         ("model = {a = 1}", "model must be"),
         ("tempreature = 1", "tempreature is not a setting; did you mean temperature?"),

@@ -27,7 +27,7 @@ def test_lists_repeat_or_take_commas():
 
 
 def test_each_model_is_served_under_its_own_name_and_model_name_renames_the_first():
-    models = settings_of("serve", "a/one", "b/two", "--model-name", "first", "--idle-unload", "5m").models
+    models = settings_of("serve", "a/one", "--model-name", "first", "b/two", "--idle-unload", "5m").models
     assert [(one.name, one.options.model, one.serving.idle_unload) for one in models] == [
         ("first", "a/one", 300),
         ("b/two", "b/two", 300),

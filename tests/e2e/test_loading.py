@@ -48,6 +48,9 @@ def test_own_settings_aliases_loading_on_demand_and_unloading_when_idle(serve):
     ) as server:
         client = server.ready().client
         assert (states(client), server.http.get("/v1/models/bee").json()["id"]) == ("ready absent", "b")
+        with pytest.raises(vinotap.VinotapError, match="deadline_ms"):
+            ask(client, "b", budget={"deadline_ms": float("nan")})
+        assert states(client) == "ready absent"
         replies = [ask(client, name, max_tokens=None) for name in ("a", "bee", "b:entropy")]
         assert [(one.model, one.usage.completion_tokens) for one in replies] == [("a", 3), ("b", 5), ("b:entropy", 5)]
         with endless(client, "b"):
@@ -108,8 +111,8 @@ def test_with_one_model_keep_alive_is_passed_over(text_server):
 def test_room_is_made_by_the_least_recently_used_and_never_by_one_in_use(serve):
     # Each counts for its KV cache and under 500 MiB more, so two fit and three do not.
     with (
-        serve("--kv-cache-mb", 1000, "--max-loaded-mb", 3000, a={}, b={}, c={}) as server,
-        ThreadPoolExecutor(1) as pool,
+        serve("--max-requests", 8, "--kv-cache-mb", 1000, "--max-loaded-mb", 3000, a={}, b={}, c={}) as server,
+        ThreadPoolExecutor(6) as pool,
     ):
         client = server.ready().client
         assert states(client) == "ready ready absent"
@@ -121,12 +124,14 @@ def test_room_is_made_by_the_least_recently_used_and_never_by_one_in_use(serve):
             ask(client, "b")
             assert states(client) == "ready ready absent"
             with endless(client, "b"):
-                waiting = pool.submit(ask, client, "c")
-                wait_for(lambda: states(client) == "draining ready loading")
+                [waiting, *_] = [pool.submit(ask, client, "c") for _ in range(6)]
+                wait_for(lambda: server.load().running + server.load().waiting == 8)
+                wait_for(lambda: "to be idle" in client.hosted_models()[2].detail)
+                assert (ask(client, "a").model, states(client)) == ("a", "ready ready loading")
                 written = server.metric("generated_tokens_total", model="a")
                 assert any(event.completion_tokens > written + 16 for event in oldest)
                 assert not waiting.done()
-        assert (waiting.result().model, states(client)) == ("c", "absent ready ready")
+            assert (waiting.result().model, states(client)) == ("c", "ready absent ready")
 
 
 def test_a_model_that_cannot_load_is_named_and_tried_again_while_the_others_serve(serve, tiny_export, tmp_path):

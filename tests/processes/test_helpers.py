@@ -65,6 +65,8 @@ async def test_a_helper_that_died_while_idle_fails_nothing(system, pattern, help
 
 
 @with_pool()
-async def test_closing_an_object_ends_the_helpers_that_hold_it(system, pattern, helper):
+async def test_a_helper_ends_with_the_last_object_that_it_holds(system, pattern, helper):
     assert await pattern.call(methodcaller("findall", "b")) == [""]
     pattern.close()
+    assert await system.call(PID) == helper.pid
+    system.close()

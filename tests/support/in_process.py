@@ -3,8 +3,6 @@
 import asyncio
 import gc
 import os
-import pickle
-import pkgutil
 import queue
 import socket
 import tempfile
@@ -25,7 +23,7 @@ from vinotap_service.config.sources import read_settings
 from vinotap_service.host.loader import Loader
 from vinotap_service.host.service import Service
 from vinotap_service.keys import Keys
-from vinotap_service.processes.channel import Channel, Child
+from vinotap_service.processes.channel import Channel, Child, run_child
 from vinotap_service.processes.helpers import Helpers
 from vinotap_service.rpc.server import SERVICERS, RpcServer
 
@@ -94,11 +92,9 @@ class _ThreadLoader(Loader):
         ours, theirs = socket.socketpair()
 
         def main():
-            with theirs, suppress(EOFError, ConnectionError, pickle.UnpicklingError):
-                try:
-                    pkgutil.resolve_name(function)(Channel(theirs))
-                finally:
-                    theirs.shutdown(socket.SHUT_RDWR)  # the channel's file would keep it open
+            with theirs, suppress(ConnectionError):
+                run_child(function, Channel(theirs))
+                theirs.shutdown(socket.SHUT_RDWR)  # the channel's file would keep it open
 
         def end():
             thread.join()  # a thread cannot be killed, but it returns once its channel is closed

@@ -56,9 +56,7 @@ def checkpoint(model):
 
 
 def load(model, **options):
-    loaded = load_model(ModelOptions(str(model), **{"cache_dir": CACHE_DIR, "threads": THREADS, **options}))
-    assert loaded.folder.tokenizer is not None  # the service loads it beside the worker
-    return loaded
+    return load_model(ModelOptions(str(model), **{"cache_dir": CACHE_DIR, "threads": THREADS, **options}))
 
 
 class Stages:

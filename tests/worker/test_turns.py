@@ -66,3 +66,19 @@ def test_a_lone_worker_keeps_its_turn_and_one_that_never_yields_holds_nobody_up(
         assert other.grants == [math.inf]
 
     asyncio.run(run())
+
+
+def test_a_step_that_overruns_is_charged_all_the_same(monkeypatch):
+    monkeypatch.setattr(turns, "_OVERRUN_SECONDS", 0.05)
+
+    async def run():
+        device, slow, quick = Turns(), Worker(), Worker()
+        for worker in (slow, quick):
+            device.yielded(worker, has_work=True)
+        await asyncio.sleep(0.06)
+        slow.grants.clear()
+        for worker in (slow, quick, quick, quick):
+            device.yielded(worker, has_work=True)
+        assert slow.grants == []
+
+    asyncio.run(run())

@@ -1,8 +1,8 @@
 """A chat, as the service sees it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
 from vinotap_service.chat.formats.calls import Tool, ToolCall
 
@@ -30,6 +30,9 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""
     reasoning: str = ""
+
+    def map_images(self, change: Callable[[Picture], str | Picture]) -> Self:
+        return replace(self, content=tuple(part if isinstance(part, str) else change(part) for part in self.content))
 
 
 @dataclass(frozen=True, slots=True)

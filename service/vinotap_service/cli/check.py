@@ -16,7 +16,7 @@ from vinotap_service.chat.reply.events import Done, Timing
 from vinotap_service.cli.service import new_service
 from vinotap_service.config.schema import SamplingOptions, Settings
 from vinotap_service.errors import gist
-from vinotap_service.host.service import Service, Wanted
+from vinotap_service.host.service import ModelRequest, Service
 from vinotap_service.resources import MIB, resident_bytes
 from vinotap_service.tasks.generate.history import Reply
 from vinotap_service.tasks.generate.request import Output, RawPrompt, Request, Templating, ToolUse
@@ -122,7 +122,7 @@ def _question(service: Service, *parts: str | Picture) -> dict[str, Any]:
 
 async def _ask(service: Service, max_tokens: int, **fields: Any) -> _Reply:
     request, caller = Request(sampling=SamplingOptions(max_tokens=max_tokens, temperature=0), **fields), Caller()
-    async with service.lease(Wanted(""), caller) as lease:
+    async with service.lease(ModelRequest(""), caller) as lease:
         reply, meter = _Reply(), Meter(lease.model, caller, request.budget.arrived)
         async for event in generate(request, lease, caller, service.conversations, meter):
             reply.add(event)

@@ -48,7 +48,11 @@ def parse(words: list[str]) -> tuple[argparse.Namespace, dict[str, str]]:
         if words[:1] == [command]:
             _add_own_arguments(options, command)
             flags = add_flags(options, command)
-    arguments = parser.parse_args(words)
+    arguments, rest = parser.parse_known_args(words)
+    if rest and (arguments.command not in LOADING or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:  # models that come after a flag
+        arguments.models += rest
     settings = {name: value for name, value in vars(arguments).items() if name in FLAGS or name == "config"}
     return arguments, flags(parsed_args=settings)()
 

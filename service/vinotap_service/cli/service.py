@@ -73,7 +73,7 @@ async def _serve(service: Service, address: str) -> None:
 
 
 async def _report_health(service: Service, server: RpcServer) -> None:
+    serving = False
     while True:
-        service.host.changed.clear()
-        await server.set_serving(service.state is State.READY)
-        await service.host.changed.wait()
+        await service.host.changes.until(lambda: (service.state is State.READY) != serving)
+        await server.set_serving(serving := not serving)

@@ -32,6 +32,7 @@ def validate(group: type[Group], values: Mapping[str, Any]) -> Group:
         first = error.errors()[0]
         # pydantic words its own messages "Input should be ...", with its reason after a comma.
         problem = re.sub(r"^Value error, |, (unable|got) .*", "", first["msg"]).replace("Input should", "must")
+        problem = "must be a path" if first["type"] == "path_type" else problem
         raise InvalidValueError(str(first["loc"][0]), problem) from None
     return checked
 

@@ -33,7 +33,7 @@ class EngineThread:
         self._held: Updates = []
         self._deliver, self._yield_turn, self._crashed = deliver, yield_turn, crashed
         self._turn_ends: float | None = None
-        self._asked = False  # for a turn; it is never taken back, so that no grant can cross a retraction
+        self._asked = False  # for a turn; a request is never withdrawn, so it cannot race with a grant
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         threading.Thread(target=self._run, name="engine", daemon=True).start()
 

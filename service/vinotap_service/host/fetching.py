@@ -1,6 +1,5 @@
 """Gets a model's files ready: downloads, converts, reads the tokenizer and builds ranks, each only once."""
 
-import logging
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -12,20 +11,13 @@ from vinotap_service.errors import StartupError, gist
 from vinotap_service.models.store.files import ModelFiles, read_tokenizer
 from vinotap_service.models.store.preparation import Report, prepare
 from vinotap_service.models.variants import variant_of
-from vinotap_service.processes.channel import Channel, sendable
+from vinotap_service.processes.channel import Channel
 from vinotap_service.textfiles import read_text
-
-log = logging.getLogger(__name__)
 
 
 def main(channel: Channel) -> None:
     """The loader process. It ends after one model, and with it whatever libraries the work imported."""
-    settings = channel.receive()
-    try:
-        channel.send(fetch(settings, channel.send))
-    except Exception as error:
-        log.debug("The cause:", exc_info=True)
-        channel.send(sendable(error))
+    channel.send(fetch(channel.receive(), channel.send))
 
 
 def fetch(settings: ModelSettings, report: Report) -> ModelFiles:

@@ -31,19 +31,40 @@ class NoRoomError(Exception):
     """The model does not fit, and no request needs it enough to unload another."""
 
 
-Ticket = asyncio.Future[ServedModel | RequestError]
+class Changes:
+    """Wakes whoever waits for a model's state or leases to change."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def notify(self) -> None:
+        self._event.set()
+        self._event = asyncio.Event()
+
+    async def next(self, seconds: float = math.inf) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None if seconds == math.inf else seconds):
+                await self._event.wait()
+
+    async def until(self, condition: Callable[[], bool], seconds: float = math.inf) -> None:
+        end = time.monotonic() + seconds
+        while not condition() and (left := end - time.monotonic()) > 0:
+            await self.next(left)
+
+
+LeaseFuture = asyncio.Future[ServedModel | RequestError]
 Opener = Callable[["HostedModel"], AbstractAsyncContextManager[ServedModel]]
 
 
 class HostedModel:
     """Only `run` changes the state. The other methods say what is wanted, and wake it."""
 
-    def __init__(self, settings: ModelSettings, metrics: Metrics, changed: asyncio.Event) -> None:
+    def __init__(self, settings: ModelSettings, metrics: Metrics, changes: Changes) -> None:
         self.settings = settings
         self.name = settings.name
         self._metrics = metrics
         metrics.add_model(self.name)
-        self.starting = settings.serving.preload  # until its first load has ended, either way
+        self.starting = settings.serving.preload  # true until its load at start has succeeded or failed
         self.state = ModelState.LOADING if self.starting else ModelState.ABSENT
         self.activity = "Starting"
         self.failure = ""  # why it last failed, until it is ready again
@@ -51,17 +72,21 @@ class HostedModel:
         self.card = ModelCard(self.name)  # outlasts an unload
         self.footprint = 0  # the bytes that it counts for under --max-loaded-mb
         self.last_used = 0.0
-        self.leases: set[Ticket] = set()
-        self.waiting: set[Ticket] = set()
+        self.leases: set[LeaseFuture] = set()
+        self.waiting: set[LeaseFuture] = set()
         self._keep_alive: float | None = None
         self._wanted = False
         self._unloads = 0
-        self._state_changed = changed
-        self._woken = asyncio.Event()
+        self._changes = changes
 
     @property
     def detail(self) -> str:
         return self.activity if self.state is ModelState.LOADING else self.failure
+
+    @property
+    def requests(self) -> int:
+        """Those that hold it, or wait for it to load."""
+        return 0 if self.starting else len(self.leases) + len(self.waiting)
 
     @property
     def idle_left(self) -> float:
@@ -74,7 +99,7 @@ class HostedModel:
         self._keep_alive = seconds
 
     def require_available(self) -> None:
-        """A request does not wait for a start or a repair, so that its client can try another replica."""
+        """Fails at once during start-up or a retry, so that the client can try another replica."""
         if self.state is ModelState.FAILED:
             raise model_failed(self.name, self.failure)
         if self.starting or self.failure:
@@ -83,36 +108,36 @@ class HostedModel:
     @asynccontextmanager
     async def lease(self, bound: AbstractAsyncContextManager[object]) -> AsyncIterator[ServedModel]:
         """The model stays loaded within the context. `bound` limits the wait for it to load."""
-        ticket: Ticket = asyncio.get_running_loop().create_future()
+        future: LeaseFuture = asyncio.get_running_loop().create_future()
         try:
             if self.state is ModelState.READY and self.served:
-                self.leases.add(ticket)
+                self.leases.add(future)
                 answer: ServedModel | RequestError = self.served
             else:
-                self.waiting.add(ticket)
-                self._wake()
+                self.waiting.add(future)
+                self._changes.notify()
                 async with bound:
-                    answer = await ticket
+                    answer = await future
             if isinstance(answer, RequestError):
                 raise answer
             yield answer
         finally:
-            self.leases.discard(ticket)
-            self.waiting.discard(ticket)
+            self.leases.discard(future)
+            self.waiting.discard(future)
             self.last_used = time.monotonic()
-            self._wake()
+            self._changes.notify()
 
     async def unload(self) -> None:
         """Returns once the running requests have ended, and the worker with them."""
         self._wanted, unloads = False, self._unloads
-        self._wake()
-        await self._until(lambda: self._unloads > unloads or self.state is ModelState.ABSENT)
+        self._changes.notify()
+        await self._changes.until(lambda: self._unloads > unloads or self.state is ModelState.ABSENT)
 
     async def run(self, open_model: Opener, quiet_start: bool) -> None:
         """With `quiet_start`, a failure of the first load is left for the caller to report."""
         backoff = _FIRST_BACKOFF
         while True:
-            await self._until(lambda: self._wanted or bool(self.waiting))
+            await self._changes.until(lambda: self._wanted or bool(self.waiting))
             self._wanted = True
             self._enter(ModelState.LOADING)
             if await self._load_and_serve(open_model) > _STABLE_SECONDS:
@@ -122,7 +147,7 @@ class HostedModel:
                 if not (quiet_start and self._unloads == 1 and not self.card.family):
                     log.error("%s has failed, and is tried again in %g s: %s", self.name, backoff, self.failure)
                 self._enter(ModelState.FAILED)
-                await self._until(lambda: bool(self.waiting) or not self._wanted, backoff)
+                await self._changes.until(lambda: bool(self.waiting) or not self._wanted, backoff)
                 backoff = min(2 * backoff, _LONGEST_BACKOFF)
             if not self._wanted:
                 self.failure, self._keep_alive, backoff = "", None, _FIRST_BACKOFF
@@ -149,7 +174,7 @@ class HostedModel:
         """Returns when the model has drained, or its worker has failed."""
         self.served, self.card, self.failure, self.starting = served, served.card, "", False
         self.last_used, crash = time.monotonic(), served.engine.failure
-        crash.add_done_callback(lambda _: self._wake())
+        crash.add_done_callback(lambda _: self._changes.notify())
         self._metrics.loads.labels(self.name).inc()
         # Leased before anything else can run, or another model could evict this one before it has served anyone.
         self.leases |= self.waiting
@@ -157,14 +182,14 @@ class HostedModel:
         self._enter(ModelState.READY)
         try:
             while self._wanted and not crash.done() and (self.leases or self.idle_left > 0):
-                await self._sleep(math.inf if self.leases else self.idle_left)
+                await self._changes.next(math.inf if self.leases else self.idle_left)
             if not crash.done():
                 self._wanted = False
                 self._enter(ModelState.DRAINING)
-                await self._until(lambda: crash.done() or not self.leases)
+                await self._changes.until(lambda: crash.done() or not self.leases)
         finally:
             self.served = None
-        if crash.done():
+        if crash.done() and self._wanted:
             self._fail(crash.result())
         else:
             log.info("Unloading %s", self.name)
@@ -177,25 +202,10 @@ class HostedModel:
 
     def answer_waiting(self, answer: Callable[[], ServedModel | RequestError]) -> None:
         waiting, self.waiting = self.waiting, set()
-        for ticket in waiting:
-            if not ticket.done():
-                ticket.set_result(answer())
+        for future in waiting:
+            if not future.done():
+                future.set_result(answer())
 
     def _enter(self, state: ModelState) -> None:
         self.state = state
-        self._state_changed.set()
-        self._wake()
-
-    def _wake(self) -> None:
-        self._woken.set()
-        self._woken = asyncio.Event()
-
-    async def _sleep(self, seconds: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(None if seconds == math.inf else seconds):
-                await self._woken.wait()
-
-    async def _until(self, condition: Callable[[], bool], seconds: float = math.inf) -> None:
-        end = time.monotonic() + seconds
-        while not condition() and (left := end - time.monotonic()) > 0:
-            await self._sleep(left)
+        self._changes.notify()

@@ -13,7 +13,7 @@ import psutil
 
 from vinotap_service import resources
 from vinotap_service.config.schema import ModelSettings, Settings
-from vinotap_service.errors import RequestError, StartupError
+from vinotap_service.errors import StartupError, shutting_down
 from vinotap_service.media.addresses import AddressPolicy
 from vinotap_service.media.fetching import Fetcher
 from vinotap_service.models.runtime import memory
@@ -55,9 +55,9 @@ class Loader:
 
     @asynccontextmanager
     async def open(
-        self, settings: ModelSettings, files: ModelFiles, metrics: Metrics, report: Report, farewell: RequestError
+        self, settings: ModelSettings, files: ModelFiles, metrics: Metrics, report: Report
     ) -> AsyncIterator[ServedModel]:
-        """Any job that is left when the context ends fails with `farewell`."""
+        """A job can be left when the context ends only if the service is shutting down."""
         child, engine, processor = await self.start_child("worker", "vinotap_service.worker.main:main"), None, None
         try:
             ready = await self._ask(child, protocol.Load(settings, files.variants), report)
@@ -74,8 +74,8 @@ class Loader:
         finally:
             if processor:
                 processor.close()
-            await (engine.close(farewell) if engine else child.kill())
-            asyncio.get_running_loop().call_soon(_give_back)  # once its last holder has let go
+            await (engine.close(shutting_down()) if engine else child.kill())
+            asyncio.get_running_loop().call_soon(_release_memory)  # once its last holder has let go
 
     async def start_child(self, role: str, function: str) -> Child:
         return await Child.start(role, function)
@@ -111,6 +111,6 @@ def _is_stopped(pid: int) -> bool:
     return psutil.pid_exists(pid) and psutil.Process(pid).status() == psutil.STATUS_STOPPED
 
 
-def _give_back() -> None:
+def _release_memory() -> None:
     gc.collect()
     memory.give_back()

@@ -8,8 +8,8 @@ from functools import partial
 
 from vinotap_service import resources
 from vinotap_service.config.schema import Settings
-from vinotap_service.errors import Reason, RequestError, StartupError
-from vinotap_service.host.lifecycle import HostedModel, NoRoomError
+from vinotap_service.errors import Reason, RequestError, StartupError, shutting_down
+from vinotap_service.host.lifecycle import Changes, HostedModel, NoRoomError
 from vinotap_service.host.loader import Loader
 from vinotap_service.resources import MIB
 from vinotap_service.tasks.metrics import Metrics
@@ -21,14 +21,13 @@ _LONGEST_SUFFIX = 32
 
 class Host:
     def __init__(self, settings: Settings, metrics: Metrics, loader: Loader) -> None:
-        self.changed = asyncio.Event()  # set whenever a model enters another state
-        self.models = [HostedModel(one, metrics, self.changed) for one in settings.models]
+        self.changes = Changes()
+        self.models = [HostedModel(one, metrics, self.changes) for one in settings.models]
         self._by_name = {name: one for one in self.models for name in (one.name, *one.settings.aliases)}
         self._loader = loader
         self._metrics = metrics
         self._limit_mb = settings.operation.max_loaded_mb
         self._room = self._limit_mb * MIB if self._limit_mb else resources.available_memory()
-        self._making_room = asyncio.Lock()
         self._measured: dict[HostedModel, int] = {}
         self._lives: list[asyncio.Task[None]] = []
 
@@ -70,28 +69,26 @@ class Host:
         if self._limit_mb and files.weight_bytes > self._room:
             size = f"{files.weight_bytes // MIB} MiB of weights"
             raise StartupError(f"{model.name} has {size}, and --max-loaded-mb is {self._limit_mb}; raise it.")
-        await self._make_room(
-            model, self._measured.get(model) or files.estimated_bytes(model.settings.options.kv_cache_mb)
-        )
-        async with self._loader.open(model.settings, files, self._metrics, report, shutting_down()) as served:
+        await self._make_room(model, self._measured.get(model) or files.estimated_bytes(model.settings.options))
+        async with self._loader.open(model.settings, files, self._metrics, report) as served:
             # The KV cache takes its pages only as it fills.
             cache_bytes = served.facts.cache_bytes
             self._measured[model] = model.footprint = resources.resident_bytes(served.engine.pid) + cache_bytes
             yield served
 
     async def _make_room(self, newcomer: HostedModel, needed: int) -> None:
-        """An idle model goes before a busy one, which first finishes the requests that it has."""
-        async with self._making_room:
-            while (loaded := [one for one in self.models if one.footprint]) and (
-                sum(one.footprint for one in loaded) + needed > self._room
-            ):
-                if newcomer.starting or not newcomer.waiting:  # a retry that nobody waits for evicts nothing
-                    raise NoRoomError
-                victim = min(loaded, key=lambda one: (bool(one.leases or one.waiting), one.last_used))
-                newcomer.activity = f"Waiting for {victim.name} to unload (--max-loaded-mb)"
-                await victim.unload()
-            newcomer.footprint = needed
+        """Unloads idle models, the least recently used first. While all are in use, it waits for one to be idle."""
+        while (loaded := [one for one in self.models if one.footprint]) and not self._fits(needed, loaded):
+            if newcomer.starting or not newcomer.waiting:  # a retry that nobody waits for evicts nothing
+                raise NoRoomError
+            newcomer.activity = "Waiting for another model to be idle (--max-loaded-mb)"
+            if idle := [one for one in loaded if one.served and not one.requests]:
+                await min(idle, key=lambda one: one.last_used).unload()
+            else:
+                await self.changes.next()
+        newcomer.footprint = needed
 
-
-def shutting_down() -> RequestError:
-    return RequestError(Reason.SHUTTING_DOWN, "The service is shutting down.")
+    def _fits(self, needed: int, loaded: list[HostedModel]) -> bool:
+        # Other processes, such as replicas, may have taken memory that was free at start.
+        is_free = self._limit_mb is not None or needed <= resources.available_memory()
+        return is_free and sum(one.footprint for one in loaded) + needed <= self._room

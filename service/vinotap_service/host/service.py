@@ -5,18 +5,18 @@ import enum
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from vinotap_service.budgets.sensors import Reading, Sensors
 from vinotap_service.config.schema import Settings, StoreOptions
 from vinotap_service.conversations.store import Store
-from vinotap_service.errors import Reason, RequestError, invalid, making_progress
+from vinotap_service.errors import Reason, RequestError, invalid, making_progress, shutting_down
 from vinotap_service.host.lifecycle import HostedModel
 from vinotap_service.host.loader import Loader
-from vinotap_service.host.registry import Host, shutting_down
+from vinotap_service.host.registry import Host
 from vinotap_service.keys import Keys
 from vinotap_service.tasks.generate.history import Conversations
 from vinotap_service.tasks.generate.request import Budget
@@ -25,7 +25,7 @@ from vinotap_service.tasks.model import Caller, Lease
 
 log = logging.getLogger(__name__)
 
-_SWEEP_SECONDS, _SENSE_SECONDS, _POLL_SECONDS = 60, 1, 0.1
+_SWEEP_SECONDS, _SENSE_SECONDS = 60, 1
 _FOR_EVER_SECONDS = 10**9
 
 
@@ -36,12 +36,12 @@ class State(enum.Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Wanted:
+class ModelRequest:
     """The model that a call asks for."""
 
     name: str
     keep_alive_seconds: float | None = None
-    insist: bool = False  # also waits for a model that is starting, and retries one that has failed
+    force_load: bool = False  # retries a failed model at once
 
 
 class Service:
@@ -58,7 +58,6 @@ class Service:
         self.metrics = Metrics(lambda: {model.name: occupancy_of(model) for model in self.host.models})
         self.host: Host = Host(settings, self.metrics, loader)
         self._stopping = False
-        self._admitted = 0
         self._chores: list[asyncio.Task[None]] = []
 
     @property
@@ -83,13 +82,10 @@ class Service:
         await self.host.start()
 
     async def drain(self, seconds: float) -> None:
-        """Admits nobody, and gives those who are in some time to finish."""
+        """Refuses new requests, and waits up to `seconds` for the running ones."""
         self._stopping = True
-        self.host.changed.set()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while self._admitted:
-                    await asyncio.sleep(_POLL_SECONDS)
+        self.host.changes.notify()
+        await self.host.changes.until(lambda: not any(model.requests for model in self.host.models), seconds)
 
     async def stop(self) -> None:
         await self.drain(0)
@@ -105,9 +101,9 @@ class Service:
 
     @asynccontextmanager
     async def lease(
-        self, wanted: Wanted, caller: Caller, budget: Budget | None = None, spare: int = 0
+        self, wanted: ModelRequest, caller: Caller, budget: Budget | None = None, spare: int = 0
     ) -> AsyncIterator[Lease]:
-        """Admits a request and holds its model, which it may first have to wait for."""
+        """Admits a request and holds its model, which it may first have to wait for. `spare` raises the limit."""
         model, suffix = self.host.find(wanted.name, caller.exact_model)
         caller.model = model.name
         keep_alive = wanted.keep_alive_seconds if caller.operator and len(self.host.models) > 1 else None
@@ -115,25 +111,17 @@ class Service:
             raise invalid("keep_alive_seconds", "must be a number")
         if self._stopping:
             raise shutting_down()
-        if not wanted.insist:
+        if not wanted.force_load:
             model.require_available()
-        with self._admission(spare):
-            async with model.lease(self._bound(budget or Budget())) as served:
-                if keep_alive is not None:
-                    model.keep_alive(keep_alive if 0 <= keep_alive < _FOR_EVER_SECONDS else math.inf)
-                yield Lease(served, suffix)
-
-    @contextmanager
-    def _admission(self, spare: int) -> Iterator[None]:
-        """Holds one of the `max_requests` places, or of `spare` more, or refuses at once."""
-        if self._admitted >= self.limits.max_requests + spare:
-            message = f"The service is busy with {self._admitted} requests, its limit (--max-requests). Try again."
+        # Requests that wait for another model to load take no place from this one.
+        admitted = len(model.waiting) + sum(len(one.leases) for one in self.host.models)
+        if admitted >= self.limits.max_requests + spare:
+            message = f"The service is busy with {admitted} requests, its limit (--max-requests). Try again."
             raise RequestError(Reason.OVERLOADED, message)
-        self._admitted += 1
-        try:
-            yield
-        finally:
-            self._admitted -= 1
+        async with model.lease(self._bound(budget or Budget())) as served:
+            if keep_alive is not None:
+                model.keep_alive(keep_alive if 0 <= keep_alive < _FOR_EVER_SECONDS else math.inf)
+            yield Lease(served, suffix)
 
     @asynccontextmanager
     async def _bound(self, budget: Budget) -> AsyncIterator[None]:
@@ -161,11 +149,10 @@ class Service:
 
 
 def occupancy_of(model: HostedModel) -> Occupancy:
-    admitted = len(model.leases) + (0 if model.starting else len(model.waiting))
     if not (served := model.served):
-        return Occupancy(waiting=admitted)
+        return Occupancy(waiting=model.requests)
     step, running = served.engine.last_step, served.engine.running_requests
-    return Occupancy(running, admitted - running, step.blocks_used, served.facts.blocks, served.engine.pid)
+    return Occupancy(running, model.requests - running, step.blocks_used, served.facts.blocks, served.engine.pid)
 
 
 def _open_store(options: StoreOptions) -> Store:

@@ -53,7 +53,10 @@ class Child:
 
     @classmethod
     async def start(cls, role: str, function: str) -> Self:
-        """`function` is "module:name", so that the parent need not import it. It is called with a Channel."""
+        """`function` is "module:name", so that the parent need not import it. It is called with a Channel.
+
+        An error that it raises is its last message.
+        """
         ours, theirs = socket.socketpair()
         with theirs:
             reader, writer = await asyncio.open_unix_connection(sock=ours)
@@ -101,14 +104,23 @@ def sendable(error: Exception, request_id: str = "") -> RequestError | StartupEr
     return RequestError(Reason.INTERNAL, f"The service failed: {gist(error)}.")
 
 
+def run_child(function: str, channel: Channel) -> None:
+    try:
+        with suppress(EOFError, ConnectionResetError, pickle.UnpicklingError):  # the parent is gone
+            pkgutil.resolve_name(function)(channel)
+    except Exception as error:
+        log.debug("The cause:", exc_info=True)
+        channel.send(sendable(error))
+
+
 def _main(function: str, descriptor: str, level: str, style: str, role: str) -> NoReturn:
     # A SIGTERM to all of the service's processes must leave its children to finish the streams that it drains.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # Not SIG_IGN, which their own children would inherit.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     children.follow_parent(signal.SIGKILL)
     forbid_torch()
     logs.set_up_logs(level, style, role)
-    with suppress(EOFError, ConnectionError, pickle.UnpicklingError):
-        pkgutil.resolve_name(function)(Channel(socket.socket(fileno=int(descriptor))))
+    run_child(function, Channel(socket.socket(fileno=int(descriptor))))
     os._exit(0)  # a thread may be deep in OpenVINO, where it cannot be torn down
 
 

@@ -38,7 +38,7 @@ class Remote(Generic[Tool]):
 
     def close(self) -> None:
         if self._pool:
-            self._pool.end_holders(self.key)
+            self._pool.forget(self.key)
 
     @cached_property
     def _local(self) -> Tool:
@@ -50,7 +50,6 @@ class _Helper:
     child: Child
     keys: set[int] = field(default_factory=set)  # of the objects that it has built
     retirement: asyncio.TimerHandle | None = None  # set while it is idle
-    obsolete: bool = False
 
     async def ask(self, question: object, seconds: float) -> Any:
         self.child.send(question)
@@ -81,11 +80,12 @@ class HelperPool:
             raise answer
         return answer
 
-    def end_holders(self, key: int) -> None:
-        """Only a process that ends gives all of its memory back. A busy helper finishes its job first."""
+    def forget(self, key: int) -> None:
+        """A helper that is left with no object ends, which gives all of its memory back."""
         for helper in [helper for helper in self._helpers if key in helper.keys]:
-            helper.obsolete = True
-            if helper.retirement:
+            helper.keys.remove(key)
+            helper.child.send(key)
+            if helper.retirement and not helper.keys:
                 self._end(helper)
 
     async def _run(self, remote: Remote[Any], method: Callable[..., object], arguments: tuple[object, ...]) -> Any:
@@ -102,7 +102,7 @@ class HelperPool:
         except EOFError as error:
             return RequestError(Reason.INTERNAL, f"{self._work} failed: {error}.")
         finally:
-            if answered and not helper.obsolete:
+            if answered and helper.keys:
                 helper.retirement = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._retire, helper)
                 self._idle.put_nowait(helper)
             else:
@@ -145,12 +145,15 @@ class Helpers:
 
 
 def serve(channel: Channel) -> None:
-    """The loop of a helper process."""
+    """The loop of a helper process. A key alone drops that object."""
     builders: dict[int, Remote[Any]] = {}
     while True:
-        key, build, method, arguments = channel.receive()
+        if isinstance(message := channel.receive(), int):
+            builders.pop(message, None)
+            continue
+        key, build, method, arguments = message
         try:
             channel.send(method(builders.setdefault(key, Remote(None, build))._local, *arguments))
         except Exception as error:
             channel.send(sendable(error, request_id="unknown"))  # with an id, the log leaves out the error's text
-        del arguments
+        del message, arguments

@@ -13,7 +13,7 @@ from vinotap.v1 import error_pb2, generation_pb2_grpc
 from vinotap.v1 import generation_pb2 as pb
 from vinotap_service.chat.reply.events import Done
 from vinotap_service.errors import making_progress
-from vinotap_service.host.service import Service, Wanted
+from vinotap_service.host.service import ModelRequest, Service
 from vinotap_service.rpc.calls import as_request_error, handling, identify
 from vinotap_service.rpc.errors import Context, code_of
 from vinotap_service.rpc.replies import join_events, write_event
@@ -65,14 +65,15 @@ class GenerationServicer(generation_pb2_grpc.GenerationServiceServicer):
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with handling("Tokenize", context, self._service) as caller:
             asked = read_tokenize(request, self._service.limits)
-            async with self._service.lease(Wanted(request.model), caller) as lease:
+            asked.check(self._service.limits.max_n)
+            async with self._service.lease(ModelRequest(request.model), caller) as lease:
                 tokens = await tokenize(asked, lease, caller)
                 return pb.TokenizeResponse(token_ids=tokens, context_length=lease.model.card.context_length)
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
         async with (
             handling("Detokenize", context, self._service) as caller,
-            self._service.lease(Wanted(request.model), caller) as lease,
+            self._service.lease(ModelRequest(request.model), caller) as lease,
         ):
             return pb.DetokenizeResponse(text=await detokenize(list(request.token_ids), lease.model))
 
@@ -85,7 +86,8 @@ class GenerationServicer(generation_pb2_grpc.GenerationServiceServicer):
         self, message: pb.GenerateRequest, caller: Caller, context: Context
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
         service, request = self._service, read_generate(message, self._service.limits, context.time_remaining())
-        wanted = Wanted(message.model, given(message).get("keep_alive_seconds"))
+        request.check(service.limits.max_n)
+        wanted = ModelRequest(message.model, given(message).get("keep_alive_seconds"))
         async with service.lease(wanted, caller, request.budget) as lease:
             meter = Meter(lease.model, caller, request.budget.arrived)
             async with aclosing(generate(request, lease, caller, service.conversations, meter)) as events:
@@ -99,7 +101,7 @@ class GenerationServicer(generation_pb2_grpc.GenerationServiceServicer):
         try:
             # Here and not in the guard, so that the stream stays open.
             require_size(request.SerializeToString(), request.DESCRIPTOR, self._service.limits)
-            async with self._service.lease(Wanted(request.model), caller, spare=_SPARE_PLACES) as lease:
+            async with self._service.lease(ModelRequest(request.model), caller, spare=_SPARE_PLACES) as lease:
                 meter = Meter(lease.model, caller, arrived)
                 text = await autocomplete(request.context, max_tokens, lease.model, caller, meter)
             return pb.AutocompleteResponse(id=request.id, suggestion=text, usage=pb.Usage(**asdict(meter.usage(0))))

@@ -34,7 +34,7 @@ async def serve_health(service: Service, listener: socket.socket) -> None:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     # HAProxy's own default for a check is OPTIONS.
-    routes = [Route(path, health, methods=["GET", "OPTIONS"]) for path in ("/", "/health", "/health/haproxy")]
+    routes = [Route(path, health, methods=["GET", "OPTIONS", "POST"]) for path in ("/", "/health", "/health/haproxy")]
     app = Starlette(routes=[*routes, Route("/metrics", metrics)])
     config = uvicorn.Config(app, http="h11", ws="none", lifespan="off", log_config=None, access_log=False)
     await _Server(config).serve([listener])

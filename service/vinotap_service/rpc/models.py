@@ -8,7 +8,7 @@ from vinotap.v1 import model_pb2 as pb
 from vinotap.v1 import model_pb2_grpc, status_pb2
 from vinotap_service.errors import Reason, RequestError
 from vinotap_service.host.lifecycle import HostedModel
-from vinotap_service.host.service import Service, Wanted, occupancy_of
+from vinotap_service.host.service import ModelRequest, Service, occupancy_of
 from vinotap_service.rpc.calls import handling
 from vinotap_service.rpc.errors import Context
 from vinotap_service.rpc.requests import given
@@ -30,22 +30,23 @@ class ModelServicer(model_pb2_grpc.ModelServiceServicer):
     async def LoadModel(self, request: pb.LoadModelRequest, context: Context) -> pb.LoadModelResponse:
         async with handling("LoadModel", context, self._service) as caller:
             model = self._find(request.model, caller)
-            wanted = Wanted(request.model, given(request).get("keep_alive_seconds"), insist=not model.starting)
+            keep_alive = given(request).get("keep_alive_seconds")
+            wanted = ModelRequest(request.model, keep_alive, force_load=not model.starting)
             async with self._service.lease(wanted, caller):
                 return pb.LoadModelResponse(model=describe(model, self._service))
 
     async def UnloadModel(self, request: pb.UnloadModelRequest, context: Context) -> pb.UnloadModelResponse:
         async with handling("UnloadModel", context, self._service) as caller:
-            if (model := self._find(request.model, caller)).starting:
+            if (model := self._find(request.model, caller, exact=True)).starting:
                 model.require_available()
             await model.unload()
             return pb.UnloadModelResponse(model=describe(model, self._service))
 
-    def _find(self, name: str, caller: Caller) -> HostedModel:
+    def _find(self, name: str, caller: Caller, exact: bool = False) -> HostedModel:
         if not caller.operator:
             message = 'Loading and unloading by hand need a key that is marked "operator".'
             raise RequestError(Reason.PERMISSION_DENIED, message)
-        model, _ = self._service.host.find(name, caller.exact_model)
+        model, _ = self._service.host.find(name, exact or caller.exact_model)
         caller.model = model.name
         return model
 

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from typing import Any, Literal, TypeVar
+from typing import Any
 
 from google.protobuf import struct_pb2
 
@@ -12,41 +12,23 @@ from vinotap.limits import require_counts
 from vinotap.v1 import budget_pb2, entropy_pb2, generation_pb2, message_pb2
 from vinotap_service.chat.formats.calls import Tool, ToolCall
 from vinotap_service.chat.grammar import OutputFormat
-from vinotap_service.chat.messages import Detail, Message, Picture, Role
+from vinotap_service.chat.messages import Message, Picture
 from vinotap_service.config.schema import EntropyOptions, Limits, SamplingOptions
 from vinotap_service.errors import invalid, over_limit
 from vinotap_service.tasks.generate.request import Budget, Output, RawPrompt, Request, Templating, ToolUse
 
-Name = TypeVar("Name")
 
-_ROLES: dict[int, Role] = {
-    message_pb2.ROLE_SYSTEM: "system",
-    message_pb2.ROLE_USER: "user",
-    message_pb2.ROLE_ASSISTANT: "assistant",
-    message_pb2.ROLE_TOOL: "tool",
-}
-_DETAILS: dict[int, Detail] = {
-    message_pb2.IMAGE_DETAIL_UNSPECIFIED: "auto",
-    message_pb2.IMAGE_DETAIL_AUTO: "auto",
-    message_pb2.IMAGE_DETAIL_LOW: "low",
-    message_pb2.IMAGE_DETAIL_HIGH: "high",
-}
-_TOOL_MODES: dict[int, Literal["auto", "none", "required"]] = {
-    generation_pb2.TOOL_MODE_UNSPECIFIED: "auto",
-    generation_pb2.TOOL_MODE_AUTO: "auto",
-    generation_pb2.TOOL_MODE_NONE: "none",
-    generation_pb2.TOOL_MODE_REQUIRED: "required",
-}
-_POWER_MODES: dict[int, str] = {
-    budget_pb2.POWER_MODE_UNSPECIFIED: "balanced",
-    budget_pb2.POWER_MODE_BALANCED: "balanced",
-    budget_pb2.POWER_MODE_ECO_BATTERY: "eco-battery",
-    budget_pb2.POWER_MODE_MAX_PERF: "max-perf",
-}
-_EFFORTS: dict[int, str | None] = {
-    value: name.removeprefix("REASONING_EFFORT_").lower() if value else None
-    for name, value in generation_pb2.ReasoningEffort.items()
-}
+def _names(enum: Any, prefix: str, unspecified: str | None) -> dict[int, Any]:
+    """An enum's values by the names that the service uses, such as "eco-battery"."""
+    names = {value: name.removeprefix(prefix).lower().replace("_", "-") for name, value in enum.items()}
+    return names | {0: unspecified}
+
+
+_ROLES = _names(message_pb2.Role, "ROLE_", None)
+_DETAILS = _names(message_pb2.ImageDetail, "IMAGE_DETAIL_", "auto")
+_TOOL_MODES = _names(generation_pb2.ToolMode, "TOOL_MODE_", "auto")
+_POWER_MODES = _names(budget_pb2.PowerMode, "POWER_MODE_", "balanced")
+_EFFORTS = _names(generation_pb2.ReasoningEffort, "REASONING_EFFORT_", None)
 
 
 def read_generate(
@@ -61,7 +43,7 @@ def read_generate(
     values: dict[str, Any] = given(request) | {"stop": tuple(request.stop)}
     choice = request.tool_choice
     prompts = [_prompt(prompt, f"prompts[{index}]") for index, prompt in enumerate(request.prompts)]
-    mode = "required" if choice.HasField("name") else _known(_TOOL_MODES, choice.mode, "tool_choice")
+    mode: Any = "required" if choice.HasField("name") else _known(_TOOL_MODES, choice.mode, "tool_choice")
     return Request(
         messages=_messages(request.messages),
         prompts=[RawPrompt(values["prompt"])] if "prompt" in values else prompts,
@@ -140,7 +122,7 @@ def _output_format(output: generation_pb2.OutputFormat) -> OutputFormat | None:
     return None
 
 
-def _known(names: Mapping[int, Name], value: int, field: str) -> Name:
+def _known(names: Mapping[int, Any], value: int, field: str) -> Any:
     if value not in names:
         raise invalid(field, f"has the unknown value {value}")
     return names[value]
@@ -162,7 +144,7 @@ def _messages(messages: Sequence[message_pb2.Message]) -> list[Message]:
 
 
 def _message(message: message_pb2.Message, field: str) -> Message:
-    if message.role not in _ROLES:
+    if not _ROLES.get(message.role):
         raise invalid(f"{field}.role", "must be ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT or ROLE_TOOL")
     if message.tool_calls and message.role != message_pb2.ROLE_ASSISTANT:
         raise invalid(f"{field}.tool_calls", "belongs in an assistant's message only")

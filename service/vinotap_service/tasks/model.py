@@ -125,6 +125,6 @@ class Lease:
 
 
 def with_suffixes(card: ModelCard, settings: ModelSettings) -> list[ModelCard]:
-    """The card under each name that asks for something of its own."""
+    """One card for each name: plain, ":entropy" and ":rankN"."""
     ranks = [f":rank{rank}" for rank in (FULL_RANK, *settings.ranks.ranks) if settings.ranks.ranks]
     return [replace(card, id=card.id + one) for one in ("", *[":entropy"] * (card.engine == "paged"), *ranks)]

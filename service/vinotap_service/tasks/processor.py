@@ -11,7 +11,7 @@ import tokenizers
 from cachetools import LRUCache
 
 from vinotap_service.chat.grammar import CallRule, GrammarCompiler, OutputFormat
-from vinotap_service.chat.messages import Chat, Message, Picture
+from vinotap_service.chat.messages import Chat, Picture
 from vinotap_service.chat.template import ChatTemplate
 from vinotap_service.chat.tokenizer import Tokenizer, TooManyTokensError
 from vinotap_service.chat.vocabulary import Vocabulary
@@ -98,7 +98,9 @@ class Processor:
         lowered = [replace(one, detail="low") if one.detail == "auto" else one for one in chat.pictures]
         variants = [chat.pictures, lowered] if also_low_detail and lowered != chat.pictures else [chat.pictures]
         cuts = [await self._images.cut(one, max_length, chat.tenant) if self._images else [] for one in variants]
-        text = await self._renderer.call(ChatTemplate.render, replace(chat, messages=list(map(_bare, chat.messages))))
+        # A template needs to know only where the images stand.
+        bare = replace(chat, messages=[message.map_images(lambda _: Picture(b"")) for message in chat.messages])
+        text = await self._renderer.call(ChatTemplate.render, bare)
         return await asyncio.to_thread(lambda: [self._assemble(text, cut, max_length) for cut in cuts])
 
     async def grammar(self, output: OutputFormat | None, calls: CallRule | None) -> str:
@@ -131,8 +133,3 @@ def _place(tiles: list[Tile], tokens: list[int], placeholder: int) -> tuple[tupl
         placed.append((position, tile))
         position += tile.length
     return tuple(placed)
-
-
-def _bare(message: Message) -> Message:
-    """A template needs to know only where the images stand."""
-    return replace(message, content=tuple(part if isinstance(part, str) else Picture(b"") for part in message.content))

@@ -167,7 +167,7 @@ class EngineClient:
         """Counts ticks and not the clock, so that a pause of the service itself is not blamed on the worker."""
         patience, step_seconds = frozen_after(stall_timeout), 0
         while step_seconds < stall_timeout:
-            asking = asyncio.ensure_future(self.call("vitals"))
+            asking = asyncio.ensure_future(self.call("heartbeat"))
             try:
                 for _ in range(math.ceil(patience / _TICK_SECONDS)):
                     await asyncio.sleep(_TICK_SECONDS)
@@ -198,7 +198,7 @@ def model_failed(name: str, why: str) -> RequestError:
 
 
 def urgency_of(job: Job) -> Urgency:
-    """A latency target is a deadline that is always near."""
+    """A job with a per-token latency target sorts before those with a deadline."""
     return -job.priority, 0 if job.token_seconds else job.due or math.inf
 
 

@@ -30,13 +30,7 @@ log = logging.getLogger(__name__)
 
 def main(channel: Channel) -> None:
     settings, variants = channel.receive()
-    try:
-        loaded = load_model(settings.options, channel.send, variants)
-        worker = Worker(channel, loaded, settings.serving)
-    except Exception as error:
-        log.debug("The cause:", exc_info=True)
-        channel.send(sendable(error))
-        return
+    worker = Worker(channel, load_model(settings.options, channel.send, variants), settings.serving)
     gc.collect()
     gc.freeze()  # a later collection stops every stream, and need not visit all that was imported
     memory.give_back()
@@ -69,7 +63,7 @@ class Worker:
         finally:
             self._thread.stop()
 
-    def vitals(self) -> tuple[float, CostModel]:
+    def heartbeat(self) -> tuple[float, CostModel]:
         """How long the present step has run, and what steps cost."""
         return time.monotonic() - began if (began := self._thread.step_began) else 0, self._costs
 

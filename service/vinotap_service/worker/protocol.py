@@ -19,7 +19,7 @@ class Load(NamedTuple):
     """The first message. It is answered by lines of progress, and then by Ready or an error."""
 
     settings: ModelSettings
-    variants: dict[str, Path]  # the graph of each
+    variants: dict[str, Path]  # each variant's IR, by its name
 
 
 class Ready(NamedTuple):
@@ -62,7 +62,7 @@ class YieldTurn(NamedTuple):
 
 
 class Call(NamedTuple):
-    """Is answered while a step runs."""
+    """A call of one of the Worker's methods. It is answered even during a step."""
 
     id: int
     method: str

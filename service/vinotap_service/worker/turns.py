@@ -42,7 +42,8 @@ class Turns:
         if worker in self._waiting:
             self._waiting.remove(worker)
         if has_work:
-            self._charged.setdefault(worker, min(self._charged.values(), default=0))
+            rivals = [self._charged[one] for one in (self._holder, *self._waiting) if one]
+            self._charged.setdefault(worker, min(rivals or self._charged.values(), default=0))
             self._waiting.append(worker)
         else:
             self._charged.pop(worker, None)
@@ -67,9 +68,11 @@ class Turns:
         worker.grant_turn(seconds)
         self._began = time.monotonic()
         if seconds < math.inf:
-            self._overrun = asyncio.get_running_loop().call_later(
-                seconds + _OVERRUN_SECONDS, self.yielded, worker, False
-            )
+            self._overrun = asyncio.get_running_loop().call_later(seconds + _OVERRUN_SECONDS, self._go_on, worker)
+
+    def _go_on(self, overrunning: Contender) -> None:
+        self._end_turn(overrunning)
+        self._dispatch()
 
     def _end_turn(self, worker: Contender) -> None:
         if self._overrun:

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from vinotap_service.config.schema import ModelOptions
 from vinotap_service.models.store.entries import CacheError, build_once, entry_name, stamp
 from vinotap_service.models.store.folder import SMALL_FILES, ModelFolder
 from vinotap_service.resources import MIB
@@ -38,9 +39,14 @@ class ModelFiles:
         graphs = [*self.folder.files("openvino_*model.xml"), *self.variants.values()]
         return sum(file.stat().st_size for graph in graphs if (file := graph.with_suffix(".bin")).exists())
 
-    def estimated_bytes(self, kv_cache_mb: int | None) -> int:
+    def estimated_bytes(self, options: ModelOptions) -> int:
         """Until it has been loaded once. Up to 512 MiB of weights are held three times, for quicker steps."""
-        return self.weight_bytes + 2 * min(self.weight_bytes, 512 * MIB) + (150 + (kv_cache_mb or 256)) * MIB
+        config, tokens = self.folder.text_config, min(self.folder.context_length(options.max_context), 32_768)
+        heads = config.get("num_attention_heads", 1)
+        head_size = config.get("head_dim") or config.get("hidden_size", 0) // heads
+        token_bytes = 4 * config.get("num_hidden_layers", 0) * (config.get("num_key_value_heads") or heads) * head_size
+        cache = options.kv_cache_mb * MIB if options.kv_cache_mb else max(tokens * token_bytes, 256 * MIB)
+        return int(self.weight_bytes + 2 * min(self.weight_bytes, 512 * MIB) + cache + 150 * MIB)
 
 
 def read_tokenizer(folder: ModelFolder, cache_dir: Path) -> TokenizerSpec:

@@ -64,7 +64,7 @@ class _Forecaster:
         self._saves_power = budget.power_mode == "eco-battery"
 
     def give_up(self, plan: Plan, lever: Lever, cheaper: Plan, if_it_gains: bool = False) -> Plan:
-        """`cheaper`, if it gains where `plan` falls short, and slows nothing else down."""
+        """Returns `cheaper` if `plan` misses the budget, and `cheaper` is faster without adding to the total work."""
         due, target = self._budget.due, self._jobs_of(plan)[0].token_seconds
         late = due is not None and time.monotonic() + self._forecast(plan).total > due
         slow = target is not None and self._own_pace(plan) > target

@@ -19,7 +19,7 @@ _UNBOUNDED_THOUGHT = 1024  # tokens that a thought with no budget is taken to ha
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """What a request is given, of all that it could give up."""
+    """The rank, lookahead, thinking budget and image detail that are chosen for a request."""
 
     rank: int
     lookahead: bool

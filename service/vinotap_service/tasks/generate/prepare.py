@@ -82,7 +82,9 @@ async def _with_chat(prepared: Prepared, resolved: Resolved, model: ServedModel,
 
     async def build(turns: int, max_length: int) -> list[Prompt]:
         if turns not in built:
-            chat = chat_with(turns) if model.can(Capability.IMAGES) else _without_images(chat_with(turns))
+            chat = chat_with(turns)
+            if not model.can(Capability.IMAGES):  # the conversation may have begun with another model
+                chat = replace(chat, messages=[one.map_images(lambda _: _IMAGE_NOTE) for one in chat.messages])
             built[turns] = await processor.chat_prompts(chat, max_length, may_lower)
         return built[turns]
 
@@ -117,17 +119,6 @@ async def _turns_to_keep(history: History | None, fits: Callable[[int, float], A
     return low or int(await fits(1, 1))
 
 
-def _without_images(chat: Chat) -> Chat:
-    """Only a conversation that began with another model can have any."""
-
-    def as_text(message: Message) -> Message:
-        return replace(
-            message, content=tuple(part if isinstance(part, str) else _IMAGE_NOTE for part in message.content)
-        )
-
-    return replace(chat, messages=list(map(as_text, chat.messages))) if chat.pictures else chat
-
-
 def _require_usable(prompt: Prompt, field: str, model: ServedModel) -> Prompt:
     if not prompt.tokens:
         raise invalid(field, "is empty, and this model needs at least one token to go on from")
@@ -136,7 +127,7 @@ def _require_usable(prompt: Prompt, field: str, model: ServedModel) -> Prompt:
 
 
 def _call_rule(resolved: Resolved, processor: Processor) -> CallRule | None:
-    """A model that was trained on tools, and may choose, is left free: a grammar would fix its arguments' order."""
+    """No grammar for a tool-trained model that may choose, since it would force the order of the arguments."""
     use, template = resolved.request.tool_use, processor.template
     if not (template and (tools := use.offered)):
         return None

@@ -13,6 +13,7 @@ from vinotap_service.chat.formats.calls import Tool
 from vinotap_service.chat.grammar import OutputFormat
 from vinotap_service.chat.messages import Message
 from vinotap_service.config.schema import EntropyOptions, SamplingOptions
+from vinotap_service.config.values import InvalidValueError, validate
 from vinotap_service.errors import Reason, RequestError, invalid, over_limit, require_range
 from vinotap_service.models.variants import FULL_RANK
 
@@ -20,6 +21,7 @@ _MAX_TOP_LOGPROBS = 20
 _LONGEST_ID = 256
 _LONGEST_MS = 10**9
 _LEAST_WAIT_SECONDS = 0.25
+_WAVE = ("period", "amplitude", "offset", "phase")
 _TOOL_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
 
 
@@ -155,6 +157,14 @@ class Request:
     turn_id: str = ""
 
     def check(self, max_n: int) -> None:
+        """Comes before the model is leased, so that a bad request loads nothing."""
+        for options, prefix in (self.sampling, ""), (self.entropy, "future_entropy."):
+            try:
+                if options:
+                    validate(type(options), vars(options))
+            except InvalidValueError as error:
+                name = prefix + "wave." * (error.name in _WAVE) + error.name
+                raise invalid(name, f"{error.problem}, not {getattr(options, error.name)}") from None
         self.budget.check()
         self._check_conversation()
         self.output.check(max_n)

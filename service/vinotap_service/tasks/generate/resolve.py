@@ -7,17 +7,14 @@ from dataclasses import dataclass, replace
 
 from vinotap_service.chat.messages import Chat, Message
 from vinotap_service.config.schema import EntropyOptions, SamplingOptions
-from vinotap_service.config.values import InvalidValueError, validate
 from vinotap_service.engine.decoding.lookahead import LookaheadParams
 from vinotap_service.errors import invalid
 from vinotap_service.models.capabilities import Capability
 from vinotap_service.models.variants import FULL_RANK
-from vinotap_service.tasks.generate.defaults import given, layered, to_lookahead
+from vinotap_service.tasks.generate.defaults import layered, to_lookahead
 from vinotap_service.tasks.generate.history import Conversations, History
 from vinotap_service.tasks.generate.request import Budget, Request
 from vinotap_service.tasks.model import Caller, Lease, ServedModel
-
-_WAVE = ("period", "amplitude", "offset", "phase")
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,14 +59,6 @@ async def resolve(
 
 
 def _check(request: Request, entropy: EntropyOptions | None, model: ServedModel) -> None:
-    for options, prefix in (request.sampling, ""), (entropy, "future_entropy."):
-        try:
-            if options:
-                validate(type(options), given(options))
-        except InvalidValueError as error:
-            field = prefix + "wave." * (error.name in _WAVE) + error.name
-            raise invalid(field, f"{error.problem}, not {getattr(options, error.name)}") from None
-    request.check(model.limits.max_n)
     model.require_tokens("logit_bias", list(request.logit_bias))
     images = Chat(request.messages).pictures
     for capability, field, needed in (
@@ -108,10 +97,4 @@ async def _with_images(request: Request, model: ServedModel) -> list[Message]:
         return request.messages
     async with request.budget.waiting_for("its images"):
         files = iter(await model.fetcher.fetch(images))
-    return [
-        replace(
-            one,
-            content=tuple(part if isinstance(part, str) else replace(part, source=next(files)) for part in one.content),
-        )
-        for one in request.messages
-    ]
+    return [message.map_images(lambda image: replace(image, source=next(files))) for message in request.messages]
