@@ -55,13 +55,14 @@ async def test_a_helper_outlives_an_error_and_its_death_fails_one_job(system, pa
     with pytest.raises(RequestError, match="No such file") as caught:
         await system.call(methodcaller("stat", "/absent"))
     assert (caught.value.reason, await system.call(PID)) == (Reason.INTERNAL, helper.pid)
-    with pytest.raises(RequestError, match="killed by SIGKILL"):
-        await system.call(methodcaller("kill", helper.pid, 9))
+    with pytest.raises(RequestError, match="Working failed: its process ended with status 3"):
+        await system.call(methodcaller("_exit", 3))
 
 
 @with_pool()
 async def test_a_helper_that_died_while_idle_fails_nothing(system, pattern, helper):
     helper.kill()
+    assert await system.call(PID) != helper.pid  # at once, before the pool can notice
 
 
 @with_pool()

@@ -88,8 +88,11 @@ class HelperPool:
             if helper.retirement and not helper.keys:
                 self._end(helper)
 
-    async def _run(self, remote: Remote[Any], method: Callable[..., object], arguments: tuple[object, ...]) -> Any:
+    async def _run(
+        self, remote: Remote[Any], method: Callable[..., object], arguments: tuple[object, ...], retry: bool = True
+    ) -> Any:
         helper, answered = await self._take(), False
+        retry = retry and bool(helper.keys)  # a helper that was idle may have died just before this job
         try:
             if remote.key not in helper.keys:  # building is our own work, so it does not use up the caller's time
                 helper.keys.add(remote.key)
@@ -100,13 +103,15 @@ class HelperPool:
             message = f"{self._work} took longer than {self._timeout:g} s (--prepare-timeout)."
             return RequestError(Reason.LIMIT_EXCEEDED, message)
         except EOFError as error:
-            return RequestError(Reason.INTERNAL, f"{self._work} failed: {error}.")
+            if not retry:
+                return RequestError(Reason.INTERNAL, f"{self._work} failed: {error}.")
         finally:
             if answered and helper.keys:
                 helper.retirement = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._retire, helper)
                 self._idle.put_nowait(helper)
             else:
                 self._end(helper)
+        return await self._run(remote, method, arguments, retry=False)
 
     async def _take(self) -> _Helper:
         with suppress(TimeoutError):
