@@ -4,6 +4,7 @@ import asyncio
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import psutil
 
@@ -20,35 +21,44 @@ PLAIN = ("--speculation", "false")
 _WINDOW_SECONDS = 6
 
 
-def megabytes(processes):
-    """Resident, so a library that several processes share counts for each."""
-    return sum(process.memory_info().rss for process in processes) / 1e6
+def megabytes(processes, kind="rss"):
+    """In "rss", a library that several processes share counts for each, and in "uss" for none."""
+    return sum(getattr(process.memory_full_info(), kind) for process in processes) / 1e6
 
 
-def against_the_release(rounds):
+@contextmanager
+def old_and_new(model):
+    with Server(model, *PLAIN, PYTHONPATH=released_code()) as old, Server(model, *PLAIN) as new:
+        yield old.ready(), new.ready()
+
+
+def speed_against_the_release(rounds):
     def rate(server, streams, length):
         bodies = [{"prompt": random_tokens(16), "max_tokens": length, "ignore_eos": True} for _ in range(streams)]
         return streams * length / stream_together(server, bodies)[0]
 
+    with old_and_new(TEXT_MODEL) as servers:
+        for streams, length in (1, 96), (16, 48):
+            section(f"135M beside {COMMIT}, {streams} streams")
+            # The order alternates, so that neither always runs on the other's warm caches.
+            runs = [{one: rate(one, streams, length) for one in servers[:: (-1) ** n]} for n in range(4 * rounds + 1)]
+            before, now = ([run[one] for run in runs[1:]] for one in servers)
+            show(COMMIT, before, "tokens/s")
+            show("now", now, "tokens/s")
+            show_ratio("share of the release's speed", now, before)
+
+
+def memory_against_the_release(rounds):
     for model, parts in (TEXT_MODEL, ()), (VISION_MODEL, (picture(number_png(7)),)):
-        with Server(model, *PLAIN, PYTHONPATH=released_code()) as old, Server(model, *PLAIN) as new:
-            servers = old.ready(), new.ready()
-            for streams, length in [] if parts else [(1, 96), (16, 48)]:
-                section(f"135M beside {COMMIT}, {streams} streams")
-                # The order alternates, so that neither always runs on the other's warm caches.
-                runs = [
-                    {one: rate(one, streams, length) for one in servers[:: (-1) ** n]} for n in range(4 * rounds + 1)
-                ]
-                before, now = ([run[one] for run in runs[1:]] for one in servers)
-                show(COMMIT, before, "tokens/s")
-                show("now", now, "tokens/s")
-                show_ratio("share of the release's speed", now, before)
+        with old_and_new(model) as servers:
             section(f"{model} beside {COMMIT}, the memory of all processes")
             for label, options in ("after a chat", {}), ("and after a grammar", {"guided_regex": "[0-9]+"}):
                 for server in servers:
                     stream(server, messages=[user(*parts, NUMBER_QUESTION)], max_tokens=4, **options)
-                show(f"{label}: {COMMIT}", [megabytes(old.processes())], "MB")
-                show(f"{label}: more now", [megabytes(new.processes()) - megabytes(old.processes())], "MB")
+                for kind in "rss", "uss":
+                    before, now = (megabytes(server.processes(), kind) for server in servers)
+                    show(f"{label}, {kind}: {COMMIT}", [before], "MB")
+                    show(f"{label}, {kind}: more now", [now - before], "MB")
 
 
 def two_models(rounds):
