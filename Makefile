@@ -8,6 +8,9 @@ BUF := .tools/buf-$(BUF_VERSION)/node_modules/.bin/buf
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 CONDA_TOOLS := .tools/grpcurl .tools/valkey-server
 
+# Many container images set this. pip compiles nothing here, so each process would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test check quick-tests lint format docs stubs bench soak test-tools setup
 
 # make run ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --http-port 9000"

@@ -40,10 +40,10 @@ def free_port(span=1):
 
 def wait_for(condition, seconds=60):
     """Polls until `condition` gives something true. The limit only catches a hang."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
+        assert (waited := time.monotonic() - began) < seconds, "gave up waiting"
+        time.sleep(min(0.02 + waited / 20, 0.4))  # fast polls over HTTP take most of a core from a loading model
     return result
 
 
