@@ -42,7 +42,8 @@ def wait_for(condition, seconds=60):
     """Polls until `condition` gives something true. The limit only catches a hang."""
     began = time.monotonic()
     while not (result := condition()):
-        assert (waited := time.monotonic() - began) < seconds, "gave up waiting"
+        waited = time.monotonic() - began
+        assert waited < seconds, "gave up waiting"
         time.sleep(min(0.02 + waited / 20, 0.4))  # fast polls over HTTP take most of a core from a loading model
     return result
 
