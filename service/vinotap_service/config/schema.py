@@ -164,6 +164,12 @@ class ModelOptions:
     precision: Annotated[Literal["auto", "f32", "bf16", "f16"], v.LOWER_CASE] = setting(
         "auto", "TYPE", "f32, bf16 or f16; auto is f32 on a CPU and OpenVINO's choice on a GPU"
     )
+    kernels: Annotated[Literal["auto", "native", "openvino"], v.LOWER_CASE] = setting(
+        "auto", "KERNELS", "native or openvino; auto takes whichever measures faster on this CPU"
+    )
+    draft_model: v.Name | None = setting(
+        None, "MODEL", "A small model with the same tokenizer, for speculative decoding; it changes no reply"
+    )
     threads: v.Count | None = setting(None, "COUNT", "CPU threads; unset, the container's quota or OpenVINO's choice")
     kv_cache_mb: v.Count | None = setting(None, "MIB", "The fixed size of the KV cache, which is also the prefix cache")
     ov_config: v.Properties = setting(
@@ -178,7 +184,7 @@ class Serving:
     idle_unload: v.Duration | None = setting(None, "TIME", "Unload it after this idle time, such as 300 or 5m")
     step_tokens: v.Count = setting(256, "TOKENS", "The most that one step computes; fewer keep streams smoother")
     max_sequences: v.Count = setting(64, "COUNT", "The most choices in a batch; others take turns")
-    speculation: bool = setting(True, "BOOL", "Speculative decoding by prompt lookup, which changes no reply")
+    speculation: bool = setting(True, "BOOL", "Speculative decoding, by prompt lookup and --draft-model")
     image_cache_mb: Annotated[int, v.between(0)] = setting(64, "MIB", "Half for decoded tiles, half for encoded ones")
     suggestion_context: Annotated[int, v.between(16)] = setting(1024, "TOKENS", "The most that autocomplete reads")
 
