@@ -4,7 +4,9 @@ import pytest
 
 from tests.support.fake_runner import FakeRunner
 from tests.support.models import new_engine, only, run_jobs
-from vinotap_service.engine.decoding.prompt_lookup import Drafter, Guess, Lookup
+from vinotap_service.engine.decoding.acceptance import Guess
+from vinotap_service.engine.decoding.draft_lengths import DraftLengths
+from vinotap_service.engine.decoding.prompt_lookup import Lookup
 from vinotap_service.engine.job import Job, Prompt, Token
 from vinotap_service.engine.sampling import Sampling
 
@@ -38,7 +40,7 @@ def test_chances_follow_the_replys_own_record():
 
 
 def taught(row_cost):
-    drafter = Drafter()
+    drafter = DraftLengths()
     for _ in range(50):
         drafter.observe(1, 0, 1.0)
         for rows in range(1, 25):
@@ -48,7 +50,7 @@ def taught(row_cost):
 
 def test_a_draft_is_as_long_as_its_chances_and_the_measured_cost_allow():
     def length(drafter, chance, spare_rows=99):
-        return drafter.lengths([Guess([0] * 20, [chance ** (i + 1) for i in range(20)])], spare_rows)[0]
+        return drafter.choose([Guess([0] * 20, [chance ** (i + 1) for i in range(20)])], spare_rows)[0]
 
     assert length(taught(0.02), 0.9) > length(taught(0.3), 0.9) > length(taught(0.3), 0.5) > 0
     assert length(taught(0.3), 0.2) == 0

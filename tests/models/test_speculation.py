@@ -13,7 +13,9 @@ from tests.support.pictures import number_png
 from vinotap_service.chat.grammar import OutputFormat
 from vinotap_service.chat.messages import Message, Picture
 from vinotap_service.config.schema import SamplingOptions
-from vinotap_service.engine.decoding.prompt_lookup import Drafter, Guess, Lookup
+from vinotap_service.engine.decoding.acceptance import Guess
+from vinotap_service.engine.decoding.draft_lengths import DraftLengths
+from vinotap_service.engine.decoding.prompt_lookup import Lookup
 from vinotap_service.engine.job import Job, Prompt, Started, Token
 from vinotap_service.engine.sampling import Sampling
 from vinotap_service.tasks.generate.request import Output, Request
@@ -21,7 +23,7 @@ from vinotap_service.tasks.generate.request import Output, Request
 
 @pytest.fixture(autouse=True)
 def whole_drafts(monkeypatch):
-    monkeypatch.setattr(Drafter, "lengths", lambda self, guesses, spare: [len(guess.tokens) for guess in guesses])
+    monkeypatch.setattr(DraftLengths, "choose", lambda self, guesses, *_: [len(guess.tokens) for guess in guesses])
 
 
 def tokens_of(updates, choice=0):

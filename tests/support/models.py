@@ -7,6 +7,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from types import SimpleNamespace
 
+import pytest
 from huggingface_hub import snapshot_download
 
 from tests.support.servers import CACHE_DIR
@@ -19,6 +20,8 @@ from vinotap_service.engine.scheduler import SchedulerConfig
 from vinotap_service.media.addresses import AddressPolicy
 from vinotap_service.media.fetching import Fetcher
 from vinotap_service.models.loading import load_model
+from vinotap_service.models.runtime.kernels.build import best_instruction_set, build
+from vinotap_service.models.runtime.kernels.library import Library
 from vinotap_service.models.store.files import ModelFiles, read_tokenizer
 from vinotap_service.models.store.folder import SMALL_FILES
 from vinotap_service.processes.helpers import Helpers
@@ -59,6 +62,12 @@ def load(model, **options):
     return load_model(ModelOptions(str(model), **{"cache_dir": CACHE_DIR, "threads": THREADS, **options}))
 
 
+def native_kernels():
+    if not (instructions := best_instruction_set()):
+        pytest.skip("The native kernels need an x86 CPU with AVX2.")
+    return Library(build(instructions, CACHE_DIR, print), instructions.name)
+
+
 class Stages:
     """The stages before `run`, and an engine to run their jobs by hand. No process is started."""
 
@@ -94,8 +103,8 @@ class Stages:
         return None
 
 
-def new_engine(runner, costs=None, **budget):
-    return Engine(runner, SchedulerConfig(**budget), 2**26, costs)
+def new_engine(runner, costs=None, draft=None, **budget):
+    return Engine(runner, SchedulerConfig(**budget), 2**26, costs, draft)
 
 
 def run_jobs(engine, *jobs, guide=lambda job: None):

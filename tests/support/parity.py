@@ -13,7 +13,7 @@ from tests.support.models import PROSE, only, run_jobs
 from vinotap_service.chat.messages import Message
 from vinotap_service.config.schema import SamplingOptions
 from vinotap_service.engine.core import Engine
-from vinotap_service.engine.decoding.prompt_lookup import Drafter
+from vinotap_service.engine.decoding.draft_lengths import DraftLengths
 from vinotap_service.engine.job import PromptDone, Started, Token
 from vinotap_service.engine.sampling import Sampler
 from vinotap_service.engine.scheduler import SchedulerConfig
@@ -113,7 +113,7 @@ class Model:
         chunks, run = [], runner.run
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(runner, "run", lambda step: chunks.extend(step) or run(step))
-            patch.setattr(Drafter, "observe", lambda *timing: None)  # or a slow moment could end the drafts
+            patch.setattr(DraftLengths, "observe", lambda *timing: None)  # or a slow moment could end the drafts
             self.restart()
             self.assert_matches(replace(job, prediction=wrong_twice), **inputs)
         kept = [(after.start - one.start - 1, one.drafted) for one, after in pairwise(chunks) if one.drafted]

@@ -4,7 +4,7 @@ import logging
 
 from vinotap_service.config.schema import Settings
 from vinotap_service.host.fetching import fetch
-from vinotap_service.models.loading import load_model
+from vinotap_service.models.loading import load_draft, load_model
 
 log = logging.getLogger(__name__)
 
@@ -12,7 +12,8 @@ log = logging.getLogger(__name__)
 def prepare(settings: Settings) -> int:
     for model in settings.models:
         files = fetch(model, log.info)
-        load_model(model.options, log.info, files.variants, files.adapters)  # which verifies and compiles it
+        # Loading verifies and compiles them.
+        load_draft(load_model(model.options, log.info, files.variants, files.adapters), model.options)
         for rank, one in files.rank_figures.items():
             facts = one["tokens_per_second"], one["perplexity"], 100 * one["top_token_agreement"]
             log.info("Rank %2d: %.1f tokens/s, perplexity %.2f, %.1f%% of top tokens as at rank 16", rank, *facts)

@@ -14,7 +14,7 @@ from vinotap_service.engine.guide import Guide
 from vinotap_service.engine.job import Failed, Finished, Job, Progress, PromptDone, Started, Token, Update
 from vinotap_service.engine.logprobs import Floats, score
 from vinotap_service.engine.pacing import Costs
-from vinotap_service.engine.runner import Chunk, Runner
+from vinotap_service.engine.runner import Chunk, Draft, Runner
 from vinotap_service.engine.scheduler import Scheduled, Scheduler, SchedulerConfig
 from vinotap_service.engine.sequence import Sequence
 from vinotap_service.engine.tiles import TileCache
@@ -38,14 +38,19 @@ class Engine:
     """Only `cached` is thread-safe. Without `costs`, steps are limited by tokens but not by time."""
 
     def __init__(
-        self, runner: Runner, config: SchedulerConfig, tile_cache_bytes: int, costs: Costs | None = None
+        self,
+        runner: Runner,
+        config: SchedulerConfig,
+        tile_cache_bytes: int,
+        costs: Costs | None = None,
+        draft: Draft | None = None,
     ) -> None:
         self._runner = runner
         self._costs = costs
         self._pools = [BlockPool(spec.block_count) for spec in runner.cache_groups]
         self._tiles = TileCache(runner.encode, tile_cache_bytes, costs)
         self._scheduler = Scheduler(config, self._tiles.holds, costs)
-        self._strategies = [strategy(runner, config) for strategy in STRATEGIES]
+        self._strategies = [strategy(runner, config, draft) for strategy in STRATEGIES]
         self._updates: Updates = []
         self._failed: set[Job] = set()  # during this step
         self._ran_at = 0.0

@@ -42,6 +42,16 @@ class Runner(Protocol):
     def copy_block(self, group: int, source: int, target: int) -> None: ...
 
 
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """A small model that guesses for a large one. Its logits may cover only the first tokens of the vocabulary."""
+
+    runner: Runner
+    context: int
+    known_tokens: int  # how many it can read
+    target_vocabulary: int  # the width of the large model's logits
+
+
 def tables_for(runner: Runner, blocks: list[int]) -> list[list[int]]:
     """For running a model without an engine: the same blocks in every group, with recurrent state in the first."""
     return [[blocks[0]] * 2 if isinstance(spec, RecurrentSpec) else blocks for spec in runner.cache_groups]

@@ -3,7 +3,7 @@
 A new option is a field of Sampling, and a function listed under the field's name in _PROCESSORS or _FILTERS.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -52,6 +52,7 @@ class Sampler:
         self._random = np.random.default_rng(None if sampling.seed is None else [sampling.seed % 2**64, choice])
         self._processors = [make(value, prompt) for make, value in _active(_PROCESSORS, sampling)]
         self._generated: Counter[int] = Counter()
+        self._noises: deque[Floats | int] = deque()  # of the next draws, once they have been foreseen
 
     def pick(self, logits: Floats) -> int:
         """Samples a token. Leaves `logits` as they are."""
@@ -61,6 +62,22 @@ class Sampler:
         token = int(adjusted.argmax())
         peak_of(adjusted[token : token + 1])  # raises if the logits have a NaN, which argmax would pick
         return token
+
+    def foresee(self, logits: Floats, ahead: int, vocabulary: int) -> tuple[int, float]:
+        """What another model's logits would give, `ahead` picks from now, and its probability. It changes no pick.
+
+        It uses the noise of that pick, so two models that nearly agree mostly draw the same token.
+        """
+        if self._sampling.temperature < GREEDY_BELOW:
+            _, weights = candidates(adjusted := self.adjust(logits), _OFF)
+            return int(adjusted.argmax()), 1 / float(weights.sum())
+        tokens, weights = candidates(self.adjust(logits), self._sampling)
+        winner = self._race(tokens, weights, ahead, vocabulary)
+        return winner if tokens is None else int(tokens[winner]), float(weights[winner] / weights.sum())
+
+    def needs_all_logits(self, count: int) -> bool:
+        """Whether those of the first `count` tokens are too few to foresee with."""
+        return bool(self._processors) or self._sampling.top_k >= count
 
     def count(self, token: int) -> None:
         """Notes a token of the reply, for the penalties."""
@@ -77,14 +94,22 @@ class Sampler:
         return logits
 
     def draw(self, tokens: Indices | None, weights: Floats) -> int:
-        # An exponential race. Unlike a walk along the cumulative sum, it rarely changes its winner when batching
-        # changes the logits' last bits, provided that a token's noise does not depend on the other candidates.
-        if tokens is None or self._sampling.seed is None:
-            noise = self._random.standard_exponential(len(weights), np.float32)
-        else:
-            noise = _exponential_noise(tokens, self._random.bit_generator.random_raw())
-        winner = int((weights / np.maximum(noise, np.float32(1e-30))).argmax())
+        winner = self._race(tokens, weights, 0, len(weights))
+        self._noises.popleft()
         return winner if tokens is None else int(tokens[winner])
+
+    def _race(self, tokens: Indices | None, weights: Floats, ahead: int, vocabulary: int) -> int:
+        # An exponential race. Unlike a walk along the cumulative sum, it rarely changes its winner when the logits
+        # change a little, provided that a token's noise does not depend on the other candidates.
+        while len(self._noises) <= ahead:
+            if tokens is None:
+                self._noises.append(self._random.standard_exponential(vocabulary, np.float32))
+            else:
+                self._noises.append(self._random.bit_generator.random_raw())
+        if isinstance(noise := self._noises[ahead], int):
+            assert tokens is not None
+            noise = _exponential_noise(tokens, noise)
+        return int((weights / np.maximum(noise[: len(weights)], np.float32(1e-30))).argmax())
 
 
 def _exponential_noise(tokens: Indices, key: int) -> Floats:

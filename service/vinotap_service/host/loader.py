@@ -68,8 +68,8 @@ class Loader:
             processor = await asyncio.to_thread(Processor, files, facts, settings, self._limits, self._helpers, expand)
             child.send(protocol.UseVocabulary(processor.vocabulary.token_bytes, processor.grammars.build))
             await processor.warm_up()
-            about = f"{facts.weights} on {facts.device}, a context of {facts.context_length} tokens"
-            log.info("Loaded %s (%s)", settings.name, about)
+            about = facts.weights, facts.device, facts.kernels, facts.context_length
+            log.info("Loaded %s (%s on %s, %s kernels, a context of %d tokens)", settings.name, *about)
             yield ServedModel(settings, self._limits, files, facts, processor, self._fetcher, engine, metrics)
         finally:
             if processor:

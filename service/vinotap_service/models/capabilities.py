@@ -38,6 +38,7 @@ class ModelFacts:
     device: str
     devices: list[str]  # all that are present
     precision: str
+    kernels: str  # "openvino", or "native" and the instruction set
     weights: str
     parameters: int
     size_bytes: int

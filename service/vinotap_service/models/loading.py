@@ -2,8 +2,9 @@
 
 import hashlib
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import openvino as ov
 
 from vinotap_service.config.schema import ModelOptions
 from vinotap_service.engine.cache.group import CacheSpec
-from vinotap_service.engine.runner import Chunk, tables_for
+from vinotap_service.engine.runner import Chunk, Draft, tables_for
 from vinotap_service.errors import StartupError, gist
 from vinotap_service.models.capabilities import ModelFacts
 from vinotap_service.models.families import family_of
@@ -22,17 +23,21 @@ from vinotap_service.models.runtime.compiler import Compiler, bound_kernel_cache
 from vinotap_service.models.runtime.devices import open_on_best_device
 from vinotap_service.models.runtime.fallback.runner import FallbackRunner
 from vinotap_service.models.runtime.graph import Weights, read_graph, weigh
+from vinotap_service.models.runtime.kernels.library import Library
 from vinotap_service.models.runtime.runner import PagedRunner
 from vinotap_service.models.store.digest import weights_digest
+from vinotap_service.models.store.drafts import draft_options
 from vinotap_service.models.store.folder import ModelFolder
 from vinotap_service.models.store.preparation import Report, prepare, weight_bytes
 from vinotap_service.models.variants.adapters import Adapters
 from vinotap_service.models.verification.export import why_not_compared
+from vinotap_service.models.verification.kernels import choose_kernels
 from vinotap_service.models.verification.paging import find_disagreement
 
 log = logging.getLogger(__name__)
 
 _TRIAL_PROMPT = [11, 23, 37, 41, 59]  # valid in any vocabulary
+_DRAFT_VOCABULARY = 32_768  # tokenizers number their commonest tokens first
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +55,7 @@ class LoadedModel:
         return ModelFacts(
             **{name: getattr(self.runner, name) for name in stated},
             context_length=self.context_length,
+            kernels=self.runner.kernels,
             blocks=self.runner.block_count,
             devices=list(ov.Core().available_devices),
             weights=self.weights.format,
@@ -64,8 +70,9 @@ def load_model(
     report: Report = log.info,
     variants: Mapping[str, Path] = {},
     adapters: Mapping[str, Path] = {},
+    vocabulary: int | None = None,
 ) -> LoadedModel:
-    """`variants` has the graph of each, and `adapters` the folder of each."""
+    """`variants` has the graph of each, and `adapters` the folder of each. A draft needs only `vocabulary` logits."""
     bound_kernel_cache(options)
     folder = prepare(options, report, verify=False)  # the loader has just read the files for their checksums
     size = weight_bytes(folder.path)
@@ -79,7 +86,8 @@ def load_model(
     context = folder.context_length(options.max_context)
     runner: PagedRunner | FallbackRunner
     why = _reason_to_fall_back(folder, language_graph, lora, options, report)
-    if why and (flag := "--ranks" if variants else "--adapter" if adapters else ""):
+    paged_only = {"--ranks": variants, "--adapter": adapters, "--kernels native": options.kernels == "native"}
+    if why and (flag := next(filter(paged_only.get, paged_only), "")):
         raise StartupError(f"{folder.name} runs on the fallback engine ({why}), so leave out {flag}.")
     for name, graph in variants.items():
         if wrong := find_disagreement(folder, graph, lora, options, report):
@@ -89,7 +97,8 @@ def load_model(
         log.warning("%s is served by optimum-intel, one request at a time and with no cache: %s", folder.name, why)
         runner = FallbackRunner(folder, options, context)
     else:
-        runner = _open_paged(folder, language_graph, lora, options, size)
+        kernels = partial(choose_kernels, folder, language_graph, weights.format, lora, options, report)
+        runner = _open_paged(folder, language_graph, lora, options, size, kernels, vocabulary)
         for name, graph in variants.items():
             memory.require_room_to_serve(name, graph.with_suffix(".bin").stat().st_size)
             runner.add_variant(name, graph)
@@ -98,9 +107,24 @@ def load_model(
             log.warning("The cache holds %d tokens, which limits the context; --kv-cache-mb sets its size", context)
     identity = (
         (weights_digest(folder, options.cache_dir), lora.digest, folder.config, ov.__version__, version("vinotap")),
-        (why, runner.device, runner.precision, sorted(options.ov_config.items())),
+        (why, runner.device, runner.precision, runner.kernels, sorted(options.ov_config.items())),
     )
     return LoadedModel(folder, runner, weights, size, context, hashlib.sha256(repr(identity).encode()).hexdigest())
+
+
+def load_draft(target: LoadedModel, options: ModelOptions, report: Report = log.info) -> Draft | None:
+    if not options.draft_model:
+        return None
+    if not isinstance(target.runner, PagedRunner):
+        raise StartupError(f"{target.folder.name} runs on the fallback engine, so leave out --draft-model.")
+    own = replace(draft_options(options), max_context=target.context_length, device=target.runner.device)
+    draft = load_model(own, report, vocabulary=_DRAFT_VOCABULARY)
+    if not isinstance(draft.runner, PagedRunner):
+        raise StartupError(f"--draft-model {draft.folder.name} runs only on the fallback engine; choose another.")
+    if draft.size_bytes > target.size_bytes:
+        raise StartupError(f"--draft-model {draft.folder.name} is larger than {target.folder.name}; swap them.")
+    known_tokens = draft.folder.text_config.get("vocab_size", draft.runner.vocabulary_size)
+    return Draft(draft.runner, draft.context_length, known_tokens, target.runner.vocabulary_size)
 
 
 def _weigh(language_graph: Path, folder: ModelFolder) -> Weights:
@@ -123,17 +147,29 @@ def _reason_to_fall_back(
     return why
 
 
-def _open_paged(folder: ModelFolder, graph: Path, adapters: Adapters, options: ModelOptions, size: int) -> PagedRunner:
+def _open_paged(
+    folder: ModelFolder,
+    graph: Path,
+    adapters: Adapters,
+    options: ModelOptions,
+    size: int,
+    cpu_kernels: Callable[[], Library | None],
+    vocabulary: int | None,
+) -> PagedRunner:
     core, context = ov.Core(), folder.context_length(options.max_context)
+    cpu_kernels = cache(cpu_kernels)  # the CPU is opened twice if a GPU is tried and refused
+    if options.kernels == "native" and options.device not in ("auto", "CPU"):
+        raise StartupError(f"--kernels native is for the CPU; leave it out, or --device {options.device}.")
 
     def open_on(device: str) -> PagedRunner:
-        compiler = Compiler(core, folder.path, device, options)
+        compiler = Compiler(core, folder.path, device, options, kernels=cpu_kernels() if device == "CPU" else None)
 
         def size_cache(shape: CacheShape) -> tuple[int, list[CacheSpec]]:
             return shape.fit(options.kv_cache_mb, compiler.free_memory(size))
 
         try:
-            runner = PagedRunner(family_of(folder)(folder, compiler), compiler, context, size_cache, adapters, graph)
+            family = family_of(folder)(folder, compiler)
+            runner = PagedRunner(family, compiler, context, size_cache, adapters, graph, vocabulary)
             for tokens in (_TRIAL_PROMPT[: runner.block_size], _TRIAL_PROMPT[:1]):  # each graph's first run is slow
                 runner.run([Chunk(tokens, 0, tables_for(runner, [0]), 1)])
         except RuntimeError as error:
@@ -142,4 +178,5 @@ def _open_paged(folder: ModelFolder, graph: Path, adapters: Adapters, options: M
             ) from error
         return runner
 
-    return open_on_best_device(options.device, core.available_devices, open_on, _TRIAL_PROMPT)
+    wanted = "CPU" if options.kernels == "native" else options.device
+    return open_on_best_device(wanted, core.available_devices, open_on, _TRIAL_PROMPT)

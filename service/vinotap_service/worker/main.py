@@ -14,10 +14,11 @@ from vinotap_service.config.schema import Serving
 from vinotap_service.engine.core import Engine, Load, Updates
 from vinotap_service.engine.guide import Guide
 from vinotap_service.engine.job import Failed, Job
+from vinotap_service.engine.runner import Draft
 from vinotap_service.engine.scheduler import SchedulerConfig
 from vinotap_service.engine.thread import EngineThread
 from vinotap_service.models.capabilities import Capability
-from vinotap_service.models.loading import LoadedModel, load_model
+from vinotap_service.models.loading import LoadedModel, load_draft, load_model
 from vinotap_service.models.runtime import memory
 from vinotap_service.models.runtime.devices import encode_sample
 from vinotap_service.models.runtime.runner import PagedRunner
@@ -30,26 +31,30 @@ log = logging.getLogger(__name__)
 
 def main(channel: Channel) -> None:
     settings, variants, adapters = channel.receive()
-    worker = Worker(channel, load_model(settings.options, channel.send, variants, adapters), settings.serving)
+    loaded = load_model(settings.options, channel.send, variants, adapters)
+    worker = Worker(channel, loaded, load_draft(loaded, settings.options, channel.send), settings.serving)
     gc.collect()
     gc.freeze()  # a later collection stops every stream, and need not visit all that was imported
     memory.give_back()
     worker.serve()
 
 
-def new_engine(loaded: LoadedModel, serving: Serving, costs: CostModel | None = None) -> Engine:
+def new_engine(
+    loaded: LoadedModel, serving: Serving, costs: CostModel | None = None, draft: Draft | None = None
+) -> Engine:
     config = SchedulerConfig(serving.step_tokens, serving.max_sequences, speculation=serving.speculation)
-    return Engine(loaded.runner, loaded.runner.scheduler_config(config), serving.image_cache_mb * MIB // 2, costs)
+    tile_cache_bytes = serving.image_cache_mb * MIB // 2
+    return Engine(loaded.runner, loaded.runner.scheduler_config(config), tile_cache_bytes, costs, draft)
 
 
 class Worker:
     """Messages are read on the caller's thread, steps run on the engine's, and grammars compile on a third."""
 
-    def __init__(self, channel: Channel, loaded: LoadedModel, serving: Serving) -> None:
+    def __init__(self, channel: Channel, loaded: LoadedModel, draft: Draft | None, serving: Serving) -> None:
         self._channel = channel
         self._loaded = loaded
         self._costs = _probe_costs(loaded)
-        self._engine = new_engine(loaded, serving, self._costs)
+        self._engine = new_engine(loaded, serving, self._costs, draft)
         self._jobs: dict[int, Job] = {}
         self._ids: dict[Job, int] = {}
         self._slow_work = ThreadPoolExecutor(2, "grammars")

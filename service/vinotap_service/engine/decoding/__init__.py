@@ -2,7 +2,7 @@
 
 from vinotap_service.engine.decoding.lookahead import LookaheadDecoding
 from vinotap_service.engine.decoding.plain import Strategy
-from vinotap_service.engine.decoding.prompt_lookup import PromptLookupDecoding
+from vinotap_service.engine.decoding.speculation import SpeculativeDecoding
 
 # A sequence gets the first that claims it.
-STRATEGIES = (LookaheadDecoding, PromptLookupDecoding, Strategy)
+STRATEGIES = (LookaheadDecoding, SpeculativeDecoding, Strategy)

@@ -9,7 +9,7 @@ import numpy as np
 
 from vinotap_service.engine.decoding.plain import Pick, Strategy
 from vinotap_service.engine.logprobs import Candidate, Floats, Lookahead, peak_of, top_indices
-from vinotap_service.engine.runner import Runner
+from vinotap_service.engine.runner import Draft, Runner
 from vinotap_service.engine.sampling import GREEDY_BELOW, Sampler, Sampling, candidates, truncates
 from vinotap_service.engine.scheduler import Scheduled, SchedulerConfig
 from vinotap_service.engine.sequence import Sequence
@@ -41,8 +41,8 @@ class LookaheadParams:
 
 
 class LookaheadDecoding(Strategy):
-    def __init__(self, runner: Runner, config: SchedulerConfig) -> None:
-        super().__init__(runner, config)
+    def __init__(self, runner: Runner, config: SchedulerConfig, draft: Draft | None) -> None:
+        super().__init__(runner, config, draft)
         self._pending = WeakKeyDictionary[Sequence, CandidateSet]()
 
     def claim(self, sequence: Sequence) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from vinotap_service.engine.logprobs import Floats, Lookahead
-from vinotap_service.engine.runner import Runner
+from vinotap_service.engine.runner import Draft, Runner
 from vinotap_service.engine.scheduler import Scheduled, SchedulerConfig
 from vinotap_service.engine.sequence import Sequence
 
@@ -19,7 +19,7 @@ class Pick(NamedTuple):
 class Strategy:
     """An engine has one instance of each. A strategy only proposes and picks tokens; the engine commits them."""
 
-    def __init__(self, runner: Runner, config: SchedulerConfig) -> None:
+    def __init__(self, runner: Runner, config: SchedulerConfig, draft: Draft | None) -> None:
         self._config = config
 
     def claim(self, sequence: Sequence) -> bool:

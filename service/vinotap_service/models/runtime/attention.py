@@ -14,7 +14,7 @@ from vinotap_service.models.runtime.graph import Inputs, new_input, nodes_of
 
 # Inputs of a PagedAttention node.
 SLIDING_WINDOW, TOKEN_TYPES = 10, 25
-_CACHES = 3, 4
+CACHES = 3, 4
 _PER_GROUP = {"past_lens": 5, "block_indices": 7, "block_indices_begins": 8, "max_context_len": 12}
 _WINDOW_PREFIX = "window."
 
@@ -40,7 +40,7 @@ def separate_windows(graph: ov.Model, context: int) -> Windows:
     """Gives the layers whose window is shorter than the context a block table of their own."""
     readers: dict[tuple[str, ...], list[ov.Node]] = defaultdict(list)  # layers may share their cache tensors
     for node in nodes_of(graph, "PagedAttentionExtension"):
-        readers[tuple(node.input_value(index).get_any_name() for index in _CACHES)].append(node)
+        readers[tuple(node.input_value(index).get_any_name() for index in CACHES)].append(node)
     sliding = {names: nodes for names, nodes in readers.items() if all(0 < window_of(one) < context for one in nodes)}
     nodes = list(chain(*sliding.values()))
     for name, index in _PER_GROUP.items() if nodes else ():

@@ -13,6 +13,7 @@ import openvino as ov
 from vinotap_service import resources
 from vinotap_service.config.schema import ModelOptions
 from vinotap_service.models.runtime.graph import is_paged, read_graph
+from vinotap_service.models.runtime.kernels.library import Library
 from vinotap_service.models.store.entries import CacheError, build_once, entry_name, stamp
 from vinotap_service.resources import MIB
 
@@ -26,13 +27,24 @@ _OPENVINO_CACHE_ENTRIES, _ONEDNN_CACHE_ENTRIES = "32", "160"
 
 
 class Compiler:
-    def __init__(self, core: ov.Core, folder: Path, device: str, options: ModelOptions, cached: bool = True) -> None:
+    """With `kernels`, compressed weights run on those and not on OpenVINO's."""
+
+    def __init__(
+        self,
+        core: ov.Core,
+        folder: Path,
+        device: str,
+        options: ModelOptions,
+        cached: bool = True,
+        kernels: Library | None = None,
+    ) -> None:
         self.core = core
+        self.kernels = kernels
         self.device = device
         self._folder = folder
         self._cached = cached
         self._cache = options.cache_dir / "compiled"
-        self._config = device_config(device, options)
+        self.config = device_config(device, options)
 
     def compile(
         self, filename: str | Path, edit: Callable[[ov.Model], None] | None = None, added: str = ""
@@ -52,7 +64,7 @@ class Compiler:
             nonlocal compiled
             # The folder's name is the key. A fixed id spares OpenVINO from hashing all the weights for its own.
             caching = {"CACHE_DIR": str(folder), "CACHE_BLOB_ID": "1"}
-            compiled = self.core.compile_model(graph, self.device, {**caching, **self._config})
+            compiled = self.core.compile_model(graph, self.device, {**caching, **self.config})
 
         # OpenVINO writes its cache files in place, so a killed start would leave half of one.
         entry = self._entry(path, graph, added)
@@ -66,7 +78,7 @@ class Compiler:
         return compiled
 
     def compile_uncached(self, graph: ov.Model) -> ov.CompiledModel:
-        return self.core.compile_model(graph, self.device, self._config)
+        return self.core.compile_model(graph, self.device, self.config)
 
     def is_small(self, filename: str | Path) -> bool:
         """True on a CPU under 512 MiB. Per-operation overhead dominates such steps, so a second graph pays off."""
@@ -90,7 +102,7 @@ class Compiler:
             added,
             len(graph.get_ops()),
             hardware,
-            sorted(self._config.items()),
+            sorted(self.config.items()),
         )
         return self._cache / entry_name(f"{path.stem}-{self.device}", identity)
 
@@ -103,7 +115,8 @@ def graph_identity(path: Path) -> object:
 @cache
 def code_digest() -> str:
     """Changes with the code that edits, feeds and verifies graphs."""
-    files = (file for file in sorted(Path(__file__).parents[1].glob("*/*.py")) if file.parent.name != "store")
+    folders = (Path(__file__).parents[1] / name for name in ("families", "runtime", "variants", "verification"))
+    files = sorted(file for folder in folders for file in folder.rglob("*") if file.suffix in (".py", ".cpp", ".h"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

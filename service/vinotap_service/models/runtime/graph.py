@@ -62,7 +62,7 @@ def make_paged(graph: ov.Model) -> None:
 
 def select_logit_rows(graph: ov.Model, axis: int) -> None:
     """The vocabulary projection is a large part of a step, and a prompt needs it for its last row only."""
-    projection = next(node for node in first_inputs(graph.output(0).get_node()) if node.get_type_name() == "MatMul")
+    projection = vocabulary_projection(graph)
     rows = new_input(graph, LOGIT_ROWS, [-1], np.int64)
     # An adapter's branch reads the same hidden states.
     readers = projection.input_value(0).get_target_inputs()
@@ -70,6 +70,10 @@ def select_logit_rows(graph: ov.Model, axis: int) -> None:
     for port in readers:
         if port.get_node().get_type_name() == "MatMul":
             port.replace_source_output(selected)
+
+
+def vocabulary_projection(graph: ov.Model) -> ov.Node:
+    return next(node for node in first_inputs(graph.output(0).get_node()) if node.get_type_name() == "MatMul")
 
 
 def new_input(graph: ov.Model, name: str, shape: list[int] | ov.PartialShape, kind: type) -> ov.Output:

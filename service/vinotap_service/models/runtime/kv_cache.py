@@ -11,6 +11,7 @@ from vinotap_service.engine.cache.recurrent import RecurrentSpec
 from vinotap_service.engine.cache.sliding_window import SlidingWindowSpec
 from vinotap_service.models.runtime.attention import Windows
 from vinotap_service.models.runtime.cache_sizes import CacheShape
+from vinotap_service.models.runtime.kernels.fusion import NATIVE_CACHE
 from vinotap_service.models.runtime.recurrent import STATE_TABLE
 
 Tensor: TypeAlias = ov.Tensor | ov.RemoteTensor
@@ -24,8 +25,9 @@ class KvCache:
         # Each layer's own port has its type and shape, and layers may differ.
         ports = {port.get_any_name(): port for port in compiled.inputs}
         attention = [port for name, port in ports.items() if name.startswith(("key_cache.", "value_cache."))]
+        native = [port for name, port in ports.items() if name == NATIVE_CACHE]
         self._ports = {
-            FullAttentionSpec: [port for port in attention if port.get_any_name() not in windows.tensors],
+            FullAttentionSpec: native + [port for port in attention if port.get_any_name() not in windows.tensors],
             SlidingWindowSpec: [port for port in attention if port.get_any_name() in windows.tensors],
             RecurrentSpec: [port for name, port in ports.items() if STATE_TABLE in name],
         }
@@ -33,7 +35,7 @@ class KvCache:
         # An 8-bit cache packs its scales into the shape, so the shape does not tell the block size.
         self.shape = CacheShape(32 if self._gpu is None else 16, full, window, state, windows.width, context)
         self.quantized = not all(port.get_element_type().is_real() for port in attention)
-        self.heads = min(_block_shape(port)[0] for port in attention)
+        self.heads = min((_block_shape(port)[0] for port in attention), default=0)  # in OpenVINO's attention
         self._groups: list[dict[str, Tensor]] = []
 
     def allocate(self, groups: list[CacheSpec]) -> None:

@@ -2,14 +2,17 @@
 
 from pathlib import Path
 
+import numpy as np
 import openvino as ov
 
 from vinotap_service.engine.logprobs import Floats
+from vinotap_service.engine.runner import Chunk
 from vinotap_service.models.families.text import TextFamily
 from vinotap_service.models.runtime.attention import separate_windows
 from vinotap_service.models.runtime.compiler import Compiler
 from vinotap_service.models.runtime.graph import LOGIT_ROWS, Inputs, make_paged
 from vinotap_service.models.runtime.joining import join_projections
+from vinotap_service.models.runtime.kernels.fusion import SAMPLE_TOKENS, fuse, replace_products
 from vinotap_service.models.runtime.kv_cache import KvCache
 from vinotap_service.models.runtime.positions import LongRope, connect_positions
 from vinotap_service.models.runtime.recurrent import restore_value_heads, separate_subsequences
@@ -17,10 +20,16 @@ from vinotap_service.models.variants.adapters import Adapters
 
 
 class Program:
-    """A small model gets a second graph with static shapes, which makes one-token steps a sixth faster."""
+    """On OpenVINO's kernels a small model gets a second, static graph, which makes one-token steps a sixth faster."""
 
     def __init__(
-        self, family: TextFamily, compiler: Compiler, filename: str | Path, context: int, adapters: Adapters
+        self,
+        family: TextFamily,
+        compiler: Compiler,
+        filename: str | Path,
+        context: int,
+        adapters: Adapters,
+        vocabulary: int | None,
     ) -> None:
         self._compiler = compiler
         self._graph: ov.Model | None = None
@@ -38,7 +47,9 @@ class Program:
             separate_subsequences(graph)
             restore_value_heads(graph)
             graph.validate_nodes_and_infer_types()
-            if compiler.is_small(filename):
+            if compiler.kernels:
+                _use_kernels(graph, family, compiler, context, vocabulary)
+            elif compiler.is_small(filename):
                 join_projections(graph)
                 self._graph = graph
 
@@ -65,3 +76,13 @@ class Program:
         request.wait()
         logits: Floats = request.get_output_tensor(0).data
         return logits
+
+
+def _use_kernels(graph: ov.Model, family: TextFamily, compiler: Compiler, context: int, vocabulary: int | None) -> None:
+    assert compiler.kernels
+    sample = Chunk([0] * SAMPLE_TOKENS, 0, [], 1)
+    inputs = {**family.embed(np.array(sample.tokens), []), "position_ids": family.position_ids([sample])}
+    shapes = {name: value.shape for name, value in inputs.items()}
+    has_halves = compiler.config["KV_CACHE_PRECISION"] == "f16"  # the only cache that native attention has
+    fuse(graph, compiler.kernels, shapes, SAMPLE_TOKENS, context if has_halves else 0)
+    replace_products(graph, compiler.kernels, vocabulary)

@@ -44,14 +44,17 @@ class PagedRunner:
         size_cache: SizeCache,
         adapters: Adapters,
         graph: Path,
+        vocabulary: int | None = None,
     ) -> None:
+        """Given `vocabulary`, the native kernels compute only the logits of that many tokens."""
         self._family, self._compiler, self._context, self._adapters = family, compiler, context, adapters
         self.image_tokens = family.image_tokens
         self.capabilities = _TEXT | {Capability.IMAGES, Capability.LOW_DETAIL} if family.image_tokens else _TEXT
         self.device = compiler.device
+        self.kernels = f"native {compiler.kernels.name}" if compiler.kernels else "openvino"
         self._long_rope = LongRope.of(family.config)
         self.short_context = self._long_rope.limit if self._long_rope else sys.maxsize
-        program = Program(family, compiler, graph, context, adapters)
+        program = Program(family, compiler, graph, context, adapters, vocabulary)
         self._programs = dict.fromkeys(["", *adapters.names], program)
         compiled = program.compiled
         self.precision: str = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
@@ -65,8 +68,9 @@ class PagedRunner:
         self._attention = {i: spec for i, spec in enumerate(self.cache_groups) if not isinstance(spec, RecurrentSpec)}
         self.repeatable = not shape.state_bytes  # a recurrent state is updated in place
         threads: int = compiled.get_property("INFERENCE_NUM_THREADS") if self.device == "CPU" else 0
-        # Writes to an 8-bit block must not run at once.
-        self._least_sequences = 0 if self._cache.quantized else padded_sequences(threads, self._cache.heads)
+        # Writes to an 8-bit block must not run at once, and native attention needs no padding.
+        is_padded = self._cache.heads and not self._cache.quantized
+        self._least_sequences = padded_sequences(threads, self._cache.heads) if is_padded else 0
         self._one_token = self._inputs([Chunk([0], 0, tables_for(self, [0]), 1)])
         program.attach(self._cache, self._one_token)
 
@@ -76,7 +80,7 @@ class PagedRunner:
 
     def add_variant(self, name: str, graph: Path) -> None:
         """All variants share one KV cache."""
-        self._programs[name] = Program(self._family, self._compiler, graph, self._context, self._adapters)
+        self._programs[name] = Program(self._family, self._compiler, graph, self._context, self._adapters, None)
         self._programs[name].attach(self._cache, self._one_token)
 
     def scheduler_config(self, wanted: SchedulerConfig) -> SchedulerConfig:

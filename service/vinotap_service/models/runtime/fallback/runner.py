@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 class FallbackRunner:
     """An image is one tile, and its pixels pass through the engine in place of an embedding."""
 
-    engine = "optimum"
+    engine, kernels = "optimum", "openvino"
     block_count = 1
     cache_bytes = 0
     repeatable = False

@@ -1,0 +1,156 @@
+"""Chooses whose kernels run a model. The native ones must agree with OpenVINO's, and for `auto` be faster."""
+
+import json
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from statistics import geometric_mean
+from time import monotonic
+
+import numpy as np
+import openvino as ov
+
+from vinotap_service import resources
+from vinotap_service.config.schema import ModelOptions
+from vinotap_service.engine.cache.group import CacheSpec
+from vinotap_service.engine.logprobs import Floats
+from vinotap_service.engine.runner import Chunk, tables_for
+from vinotap_service.errors import StartupError, gist
+from vinotap_service.models.families import family_of
+from vinotap_service.models.runtime.cache_sizes import CacheShape
+from vinotap_service.models.runtime.compiler import Compiler, code_digest, device_config, graph_identity
+from vinotap_service.models.runtime.kernels.build import KernelsUnavailableError, best_instruction_set, build
+from vinotap_service.models.runtime.kernels.library import Library
+from vinotap_service.models.runtime.runner import PagedRunner
+from vinotap_service.models.store.entries import CacheError, build_once, entry_name
+from vinotap_service.models.store.folder import ModelFolder
+from vinotap_service.models.store.preparation import Report, weight_bytes
+from vinotap_service.models.variants.adapters import Adapters
+from vinotap_service.models.verification.sample import difference, sample_tokens
+
+log = logging.getLogger(__name__)
+
+# Both round activations to 8 bits, each in its own way, which alone gives 0.3 to 0.5. A wrong graph gives 2 or more.
+_TOLERANCE = 1.0
+_PROMPT, _BATCH, _ROUNDS = 48, 4, 4
+_BOTH_FIT = 4  # times the weights: each kernel's own copy, and the file
+
+Open = Callable[[Library | None], PagedRunner]
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    error: float  # as a share of the logits' spread
+    speedup: float
+
+
+def choose_kernels(
+    folder: ModelFolder, graph: Path, weights: str, adapters: Adapters, options: ModelOptions, report: Report
+) -> Library | None:
+    """For the CPU. None stands for OpenVINO's own."""
+    if options.kernels == "openvino":
+        return None
+    level = logging.DEBUG
+    try:
+        if why := _why_unsuitable(weights, options):
+            raise KernelsUnavailableError(why)
+        if not (instructions := best_instruction_set()):
+            raise KernelsUnavailableError("they need Linux and an x86 CPU with AVX2")
+        level = logging.WARNING
+        library = Library(build(instructions, options.cache_dir, report), instructions.name)
+        verdict = _verdict(folder, graph, adapters, library, options, report)
+        if verdict.error > _TOLERANCE:
+            raise KernelsUnavailableError("their results differ from OpenVINO's")
+    except (KernelsUnavailableError, CacheError, OSError, RuntimeError) as error:
+        why = (str(error) if isinstance(error, StartupError) else gist(error)).rstrip(".")
+        if options.kernels == "native":
+            raise StartupError(f"{folder.name} cannot run with --kernels native: {why}.") from error
+        log.log(level, "%s runs on OpenVINO's kernels, since the native ones cannot be used: %s", folder.name, why)
+        return None
+    log.debug("The native kernels are %.2f times as fast, and differ by %.2g", verdict.speedup, verdict.error)
+    return library if options.kernels == "native" or verdict.speedup > 1 else None
+
+
+def _why_unsuitable(weights: str, options: ModelOptions) -> str:
+    config = device_config("CPU", options)
+    if weights not in ("int8", "int4"):
+        return f"they take int8 or int4 weights, and it has {weights}"
+    if config["INFERENCE_PRECISION_HINT"] != "f32":
+        return "they need --precision f32"
+    if "DYNAMIC_QUANTIZATION_GROUP_SIZE" in options.ov_config:
+        return "they do not follow DYNAMIC_QUANTIZATION_GROUP_SIZE in --ov-config"
+    return ""
+
+
+def _verdict(
+    folder: ModelFolder, graph: Path, adapters: Adapters, library: Library, options: ModelOptions, report: Report
+) -> Verdict:
+    """It is found once for each model and CPU, and then read from the cache."""
+    core, context, found = ov.Core(), folder.context_length(options.max_context), None
+
+    def size_cache(shape: CacheShape) -> tuple[int, list[CacheSpec]]:
+        blocks = _BATCH + 2
+        return blocks * shape.block_size, [replace(spec, block_count=blocks) for spec in shape.groups(blocks)]
+
+    def open_with(kernels: Library | None) -> PagedRunner:
+        compiler = Compiler(core, folder.path, "CPU", options, cached=False, kernels=kernels)
+        return PagedRunner(family_of(folder)(folder, compiler), compiler, context, size_cache, adapters, graph)
+
+    def measure() -> Verdict:
+        report(f"Comparing the native kernels with OpenVINO's on {folder.name}; this happens once")
+        tokens = sample_tokens(folder.text_config, context)[:_PROMPT]
+        # Taking turns is fairer on a busy machine, but needs room for both.
+        if resources.available_memory() > _BOTH_FIT * weight_bytes(folder.path):
+            own, theirs = _try([open_with(library), open_with(None)], tokens)
+        else:
+            [own], [theirs] = (_try([open_with(kernels)], tokens) for kernels in (library, None))
+        error = max(map(difference, own.logits, theirs.logits))
+        return Verdict(
+            error, geometric_mean(slow / fast for slow, fast in zip(theirs.seconds, own.seconds, strict=True))
+        )
+
+    def write(target: Path) -> None:
+        nonlocal found
+        (target / "verdict").write_text(json.dumps(asdict(found := measure())))
+
+    machine = core.get_property("CPU", "FULL_DEVICE_NAME"), library.path.parent.name
+    identity = graph_identity(graph), code_digest(), adapters.digest, machine, device_config("CPU", options)
+    entry = options.cache_dir / "checks" / entry_name(f"{folder.name}-kernels", identity)
+    try:
+        build_once(entry, write, owner=folder.path)
+    except CacheError as error:
+        log.warning("The choice of kernels is not cached. %s", error)
+        return found or measure()
+    return Verdict(**json.loads((entry / "verdict").read_text()))
+
+
+@dataclass(slots=True)
+class _Trial:
+    logits: list[Floats]
+    seconds: list[float]  # the least for each step
+
+
+def _try(runners: list[PagedRunner], tokens: list[int]) -> list[_Trial]:
+    trials = [_Trial([], [math.inf] * 3) for _ in runners]
+    for round_ in range(_ROUNDS):
+        for runner, trial in zip(runners, trials, strict=True):
+            for index, step in enumerate(_steps(runner, tokens)):
+                began = monotonic()
+                logits = runner.run(step)
+                trial.seconds[index] = min(trial.seconds[index], monotonic() - began)
+                trial.logits += [] if round_ else [logits.copy()]
+    # The lone decode is judged with the batch, since a single row can rightly go to another expert.
+    return [replace(trial, logits=[trial.logits[0], np.vstack(trial.logits[1:])]) for trial in trials]
+
+
+def _steps(runner: PagedRunner, tokens: list[int]) -> list[list[Chunk]]:
+    """A prefill that crosses a block, a lone decode, and a batch. The last variant is an adapter, if there is any."""
+    variant, tables, end = runner.variants[-1], tables_for(runner, [_BATCH + 1, _BATCH]), len(tokens) - 2
+    first = [Chunk([tokens[block]], 0, tables_for(runner, [block]), 1, variant=variant) for block in range(_BATCH - 1)]
+    return [
+        [Chunk(tokens[:end], 0, tables, 5, variant=variant)],
+        [Chunk(tokens[end : end + 1], end, tables, 1, variant=variant)],
+        [*first, Chunk(tokens[-1:], end + 1, tables, 1, variant=variant)],
+    ]
