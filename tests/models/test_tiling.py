@@ -3,10 +3,11 @@ from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
 from tests.support.models import VISION_MODEL, checkpoint
-from vinotap_service.models.families.smolvlm import SmolVlm, SmolVlmTiler
+from vinotap_service.models.families.smolvlm import SmolVlm
+from vinotap_service.models.families.smolvlm_tiler import SmolVlmTiler
 from vinotap_service.models.store.folder import ModelFolder
 
 
@@ -41,13 +42,47 @@ def test_tiles_for_each_detail(tiler, size, auto, high):
             assert pixels[:, 100, 100].tolist() == [10, 20, 30]
 
 
-def test_auto_never_enlarges_and_never_passes_high(tiler):
+def test_auto_by_size_alone_never_enlarges_and_never_passes_high(tiler):
     rng = random.Random(0)
     for _ in range(2000):
         width, height = rng.randint(1, 5000), rng.randint(1, 5000)
         auto = tiler.count_tokens(width, height, "auto")
         assert auto <= 64 * max(1, width * height // 512**2)
         assert auto <= tiler.count_tokens(width, height, "high")
+
+
+def with_print(size, font_size):
+    image = Image.new("RGB", size, "white")
+    ImageDraw.Draw(image).text((40, 30), "4096", "black", ImageFont.load_default(font_size))
+    return image
+
+
+@pytest.mark.parametrize(
+    ("size", "font_size", "tiles"),
+    [
+        ((640, 480), 14, 5),
+        ((640, 480), 8, 10),
+        ((480, 640), 14, 5),
+        ((1280, 720), 20, 5),
+        ((1280, 720), 14, 7),
+        ((1280, 720), 8, 13),
+        ((1920, 1080), 12, 13),
+        ((1500, 100), 14, 4),
+    ],
+)
+def test_smaller_print_gets_a_closer_zoom(tiler, size, font_size, tiles):
+    zoom = tiler.zoom_for(image := with_print(size, font_size))
+    layout = tiler.lay_out_zoomed(image, zoom)
+    assert (len(layout.tiles), layout.text) == (tiles, zoom.text)
+    assert tiler.count_tokens(*size, "auto") < 64 * tiles <= tiler.count_tokens(*size, "high")
+
+
+@pytest.mark.parametrize(
+    ("size", "font_size"),
+    [((640, 480), 160), ((640, 480), 20), ((320, 240), 10), ((1920, 1080), 20), ((4032, 3024), 12)],
+)
+def test_no_zoom_where_print_is_legible_or_detail_is_already_high(tiler, size, font_size):
+    assert tiler.zoom_for(with_print(size, font_size)) is None
 
 
 def test_the_encoder_gets_the_pixel_values_that_transformers_would_give(tiler):

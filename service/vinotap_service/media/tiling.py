@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from numpy.typing import NDArray
 from PIL import Image
@@ -35,9 +35,28 @@ class Tiler(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
+class Zoom:
+    """A layout with more tiles than automatic detail gives a picture of that size, for the sake of its small print."""
+
+    edge: int  # what the picture's longer side is scaled to
+    text: str  # that of the Layout, so that its tokens can be counted before any tile is cut
+
+
+@runtime_checkable
+class ZoomingTiler(Tiler, Protocol):
+    """`count_tokens` leaves zooms out, which is safe since a request gets one only if it has room to spare."""
+
+    def zoom_for(self, image: Image.Image) -> Zoom | None:
+        """The smallest zoom that makes the picture's print legible, or None if it needs none."""
+
+    def lay_out_zoomed(self, image: Image.Image, zoom: Zoom) -> Layout: ...
+
+
+@dataclass(frozen=True, slots=True)
 class CutPicture:
     text: str
     tiles: list[Tile]
+    zoom: Zoom | None = None  # would show the picture's small print better than these tiles do
 
 
 class PictureCutter:
@@ -51,10 +70,17 @@ class PictureCutter:
         """From the files' headers alone."""
         return sum(self._tiler.count_tokens(*self._open(picture).size, picture.detail) for picture in pictures)
 
-    def cut(self, picture: Picture) -> CutPicture:
-        layout = self._tiler.lay_out(decode_picture(self._open(picture), picture.field), picture.detail)
-        tiles = [Tile(_key_of(pixels), length, pixels, self._tiler.indivisible) for pixels, length in layout.tiles]
-        return CutPicture(layout.text, tiles)
+    def cut(self, picture: Picture, zoom: Zoom | None = None) -> CutPicture:
+        """`zoom` is the one that an earlier cut of the picture suggested."""
+        tiler, image = self._tiler, decode_picture(self._open(picture), picture.field)
+        if picture.detail != "auto" or not isinstance(tiler, ZoomingTiler):
+            layout, suggested = tiler.lay_out(image, picture.detail), None
+        elif zoom:
+            layout, suggested = tiler.lay_out_zoomed(image, zoom), None
+        else:
+            layout, suggested = tiler.lay_out(image, "auto"), tiler.zoom_for(image)
+        tiles = [Tile(_key_of(pixels), length, pixels, tiler.indivisible) for pixels, length in layout.tiles]
+        return CutPicture(layout.text, tiles, suggested)
 
     def _open(self, picture: Picture) -> Image.Image:
         return open_picture(picture.data, picture.field, self._max_megapixels)

@@ -28,6 +28,7 @@ from vinotap_service.processes.helpers import Helpers, Remote
 from vinotap_service.resources import MIB
 
 _CHECKED_GRAMMAR_BYTES = 8 * MIB
+_ZOOM_SHARE = 0.75  # of the context: zooming in on small print leaves the rest for the reply
 
 
 class Processor:
@@ -60,7 +61,7 @@ class Processor:
                 tiler = partial(WholeImageTiler, image.marker, image.placeholder)
             cutter = Remote(helpers.images, partial(PictureCutter, tiler, limits.max_image_megapixels))
             self._images = ImageProcessor(cutter, settings.serving.image_cache_mb * MIB // 2, expand)
-        self._image_tokens = image
+        self._image_tokens, self._context = image, facts.context_length
         token_bytes = self.vocabulary.token_bytes
         self.grammars = Remote(
             helpers.grammars,
@@ -88,20 +89,29 @@ class Processor:
     async def plain_tokens(self, text: str, max_length: int) -> list[int]:
         return await asyncio.to_thread(lambda: self.tokenizer.encode(self.tokenizer.escape(text), max_length))
 
-    async def chat_prompts(self, chat: Chat, max_length: int, also_low_detail: bool = False) -> list[Prompt]:
-        """The prompt and, if asked for, another in which images of automatic detail have low detail."""
+    async def chat_prompts(
+        self, chat: Chat, max_length: int, also_cheaper: bool = False, zoom: bool = True
+    ) -> list[Prompt]:
+        """The prompt and, if asked for, cheaper ones: without the zoom on small print, and then with low detail.
+
+        Only images of automatic detail differ between them. A zoom never makes a prompt too long.
+        """
         assert self._renderer, "a model with no template lacks Capability.CHAT"
         # Rendering a huge chat takes seconds, and no token is longer than the longest.
         asked = (part for one in chat.messages if one.role == "user" for part in one.content)
         if sum(len(part.strip()) for part in asked if isinstance(part, str)) > max_length * self._longest_token:
             raise TooManyTokensError(max_length, exact=False)
         lowered = [replace(one, detail="low") if one.detail == "auto" else one for one in chat.pictures]
-        variants = [chat.pictures, lowered] if also_low_detail and lowered != chat.pictures else [chat.pictures]
+        variants = [chat.pictures, lowered] if also_cheaper and lowered != chat.pictures else [chat.pictures]
         cuts = [await self._images.cut(one, max_length, chat.tenant) if self._images else [] for one in variants]
         # A template needs to know only where the images stand.
         bare = replace(chat, messages=[message.map_images(lambda _: Picture(b"")) for message in chat.messages])
         text = await self._renderer.call(ChatTemplate.render, bare)
-        return await asyncio.to_thread(lambda: [self._assemble(text, cut, max_length) for cut in cuts])
+        prompts = await asyncio.to_thread(lambda: [self._assemble(text, cut, max_length) for cut in cuts])
+        spare = min(max_length, int(_ZOOM_SHARE * self._context)) - len(prompts[0].tokens)
+        if zoom and (zoomed := await self._zoom_in(chat, cuts[0], spare)):
+            prompts.insert(0, await asyncio.to_thread(self._assemble, text, zoomed, max_length))
+        return prompts if also_cheaper else prompts[:1]
 
     async def grammar(self, output: OutputFormat | None, calls: CallRule | None) -> str:
         """A grammar that is known to compile. The first time, a helper finds that out."""
@@ -110,6 +120,18 @@ class Processor:
             if self._checked.getsizeof(text) <= self._checked.maxsize:
                 self._checked[output, calls] = text
         return text
+
+    async def _zoom_in(self, chat: Chat, cuts: list[CutPicture], spare: int) -> list[CutPicture] | None:
+        """Spends up to `spare` tokens on images with small print, the latest first. None if no image gets any."""
+        zoomed: dict[int, CutPicture] = {}
+        for index, cut in reversed(list(enumerate(cuts))):
+            if cut.zoom and self._images and (extra := self._length(cut.zoom.text) - self._length(cut.text)) <= spare:
+                zoomed[index] = await self._images.cut_zoomed(chat.pictures[index], cut.zoom, chat.tenant)
+                spare -= extra
+        return [zoomed.get(index, cut) for index, cut in enumerate(cuts)] if zoomed else None
+
+    def _length(self, text: str) -> int:
+        return len(self.tokenizer.encode_continuation(text))
 
     def _assemble(self, text: str, images: list[CutPicture], max_length: int) -> Prompt:
         if not (images and self._image_tokens):

@@ -36,13 +36,14 @@ async def fit(resolved: Resolved, prepared: Prepared, model: ServedModel) -> Fit
     if not (budget.due or budget.is_tight or recommended):
         return Fitted(plan, jobs_of(plan))
     # Only the rank and the images' detail change what the prefix cache holds of a prompt.
-    forms = list(product(resolved.ranks, [False, True] if prepared.low_detail else [False]))
-    candidates = [job for rank, low in forms for job in jobs_of(replace(plan, rank=rank, low_detail=low))]
+    forms = list(product(resolved.ranks, range(len(prepared.cheaper) + 1)))
+    candidates = [job for rank, drops in forms for job in jobs_of(replace(plan, rank=rank, detail_drops=drops))]
     forecaster = _Forecaster(budget, model, jobs_of, forms, await model.engine.outlook(candidates))
     if budget.is_tight:
         plan = forecaster.give_up(plan, "lookahead", replace(plan, lookahead=False))
         plan = forecaster.give_up(plan, "thinking", replace(plan, thought_budget=forecaster.affordable_thought(plan)))
-        plan = forecaster.give_up(plan, "picture_tiles", replace(plan, low_detail=prepared.low_detail is not None))
+        for drops in range(1, len(prepared.cheaper) + 1):
+            plan = forecaster.give_up(plan, "picture_tiles", replace(plan, detail_drops=drops))
     for rank in lower:
         plan = forecaster.give_up(plan, "rank", replace(plan, rank=rank), if_it_gains=rank in recommended)
     forecaster.require_first_token_in_time(plan, resolved.ranks)
@@ -55,7 +56,7 @@ class _Forecaster:
         budget: Budget,
         model: ServedModel,
         jobs_of: Callable[[Plan], list[Job]],
-        forms: list[tuple[int, bool]],
+        forms: list[tuple[int, int]],
         outlook: Outlook,
     ) -> None:
         self._budget, self._model, self._jobs_of, self._outlook = budget, model, jobs_of, outlook
@@ -110,7 +111,7 @@ class _Forecaster:
 
     def _forecast(self, plan: Plan, idle: bool = False) -> Forecast:
         jobs, engine = self._jobs_of(plan), self._model.engine
-        own = [Work(job, *done) for job, done in zip(jobs, self._progress[plan.rank, plan.low_detail], strict=True)]
+        own = [Work(job, *done) for job, done in zip(jobs, self._progress[plan.rank, plan.detail_drops], strict=True)]
         place, others = min(jobs[0].queue_by, time.monotonic() + QUEUE_PATIENCE_SECONDS), []
         for one in [] if idle else engine.active:
             ahead = one.job.priority > 0 or min(one.job.queue_by, one.at + QUEUE_PATIENCE_SECONDS) <= place

@@ -24,7 +24,7 @@ class Plan:
     rank: int
     lookahead: bool
     thought_budget: int | None
-    low_detail: bool = False
+    detail_drops: int = 0  # how far down Prepared.cheaper the prompt is
     given_up: tuple[Lever, ...] = ()
 
     @property
@@ -45,7 +45,7 @@ def make_jobs(plan: Plan, resolved: Resolved, prepared: Prepared, model: ServedM
     guided = prepared.grammar or plan.thought_budget is not None
     thought = replace(prepared.thought, budget=plan.thought_budget) if prepared.thought and guided else None
     sampling, typical, jobs = to_sampling(options, bias, request.seed), long_answer(model) + plan.thought_tokens, []
-    for prompt in [prepared.low_detail] if plan.low_detail and prepared.low_detail else prepared.prompts:
+    for prompt in [prepared.cheaper[plan.detail_drops - 1]] if plan.detail_drops else prepared.prompts:
         room = model.card.context_length - len(prompt.tokens)
         max_tokens = room if options.max_tokens is None else min(room, options.max_tokens)
         job = Job(

@@ -28,7 +28,7 @@ class Prepared:
     grammar: str  # empty for none
     prediction: list[int]
     thought: Thought | None = None  # with no budget yet
-    low_detail: Prompt | None = None  # the chat with cheaper images, if the request's budget could call for it
+    cheaper: tuple[Prompt, ...] = ()  # the chat with ever fewer tiles, if the request's budget could call for it
     kept_turns: int = 0  # of the conversation's history
     warnings: tuple[str, ...] = ()
 
@@ -74,19 +74,19 @@ def chat_of(messages: list[Message], resolved: Resolved, processor: Processor) -
 
 
 async def _with_chat(prepared: Prepared, resolved: Resolved, model: ServedModel, room: int) -> Prepared:
-    processor, history, built = model.processor, resolved.history, dict[int, list[Prompt]]()
+    processor, history, built = model.processor, resolved.history, dict[tuple[int, bool], list[Prompt]]()
     may_lower = resolved.request.budget.is_tight and model.can(Capability.LOW_DETAIL)
 
     def chat_with(turns: int) -> Chat:
         return chat_of(history.chat(resolved.messages, turns) if history else resolved.messages, resolved, processor)
 
-    async def build(turns: int, max_length: int) -> list[Prompt]:
-        if turns not in built:
+    async def build(turns: int, max_length: int, zoom: bool = False) -> list[Prompt]:
+        if (turns, zoom) not in built:
             chat = chat_with(turns)
             if not model.can(Capability.IMAGES):  # the conversation may have begun with another model
                 chat = replace(chat, messages=[one.map_images(lambda _: _IMAGE_NOTE) for one in chat.messages])
-            built[turns] = await processor.chat_prompts(chat, max_length, may_lower)
-        return built[turns]
+            built[turns, zoom] = await processor.chat_prompts(chat, max_length, may_lower, zoom)
+        return built[turns, zoom]
 
     async def fits(turns: int, share: float) -> bool:
         """Whether the chat stays within a share of each limit, and leaves room for a reply."""
@@ -100,11 +100,13 @@ async def _with_chat(prepared: Prepared, resolved: Resolved, model: ServedModel,
             return False
 
     kept = await _turns_to_keep(history, fits)
-    prompt, *low_detail = await build(kept, room)
-    unseen = chat_with(kept).pictures and not model.can(Capability.IMAGES)
+    # Turns are chosen before any zoom on small print, so that none is dropped for the sake of one.
+    has_pictures = bool(chat_with(kept).pictures)
+    prompt, *cheaper = await build(kept, room, zoom=has_pictures)
+    unseen = has_pictures and not model.can(Capability.IMAGES)
     warning = f"{model.card.id} takes only text, so each image of the earlier turns reached it as {_IMAGE_NOTE}."
     style, thought = _reply_syntax(prepared.style, prompt.tokens, resolved, model)
-    extras = thought, next(iter(low_detail), None), kept, (warning,) if unseen else ()
+    extras = thought, tuple(cheaper), kept, (warning,) if unseen else ()
     return Prepared([prompt], style, prepared.grammar, prepared.prediction, *extras)
 
 
