@@ -83,7 +83,8 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub, 
 @pytest.mark.slow
 def test_a_killed_conversion_and_concurrent_ones_leave_one_whole_model(tiny_checkpoint, tmp_path):
     def start():
-        command = [VINOTAP, "prepare", tiny_checkpoint, "--weights", "int4", "--cache-dir", tmp_path]
+        flags = "--weights", "int4", "--int4-method", "rtn", "--cache-dir", tmp_path
+        command = [VINOTAP, "prepare", tiny_checkpoint, *flags]
         return subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
     before = snapshot(tiny_checkpoint)

@@ -153,6 +153,12 @@ class ModelOptions:
     weights: Annotated[Literal["int8", "int4", "fp16"], v.LOWER_CASE] = setting(
         "int8", "FORMAT", "The quantization that a checkpoint is converted to: int8, int4 or fp16"
     )
+    int4_method: Annotated[Literal["auto", "gptq", "rtn"], v.LOWER_CASE] = setting(
+        "auto", "METHOD", "gptq calibrates; rtn is quick and worse; auto is gptq, unless only rtn is in the cache"
+    )
+    calibration: v.File | None = setting(
+        None, "FILE", "Text to calibrate int4 weights and ranks on; unset, the model's own writing"
+    )
     max_context: Annotated[int, v.between(2)] | None = setting(
         None, "TOKENS", "The context in force is the least of this, the model's and the KV cache's"
     )
@@ -202,7 +208,6 @@ class ChatOptions:
 @dataclass(frozen=True)
 class RankOptions:
     ranks: v.Ranks = setting((), "RANK", "Lower ranks to build, and to serve beside 16")
-    calibration: v.File | None = setting(None, "FILE", "Text to fit the ranks on; unset, the model's own writing")
     min_rank: v.Rank = setting(8, "RANK", "The lowest rank that the balanced power mode chooses", SERVICE)
 
 

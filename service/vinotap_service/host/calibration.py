@@ -3,41 +3,26 @@
 import asyncio
 import hashlib
 import io
-from itertools import cycle, product
 
 from PIL import Image, ImageDraw, ImageFont
 
 from vinotap_service.chat.messages import Chat, Message, Picture
 from vinotap_service.config.schema import Limits, ModelSettings
 from vinotap_service.engine.core import Engine
-from vinotap_service.engine.job import Failed, Job, Prompt, Token
-from vinotap_service.engine.sampling import Sampling
+from vinotap_service.engine.job import Prompt
 from vinotap_service.errors import StartupError
 from vinotap_service.models.loading import load_model
 from vinotap_service.models.runtime.runner import PagedRunner
 from vinotap_service.models.store.files import ModelFiles
 from vinotap_service.models.store.preparation import Report
+from vinotap_service.models.store.quantization import corpus
 from vinotap_service.models.variants.ranks import Ranks, Samples
 from vinotap_service.processes.helpers import Helpers
 from vinotap_service.tasks.processor import Processor
 from vinotap_service.worker.main import new_engine
 
-_LENGTH = 256
-_MOST_PIECES, _FEWEST_PIECES = 120, 5
+_MOST_PIECES = 120
 _UNSEEN_EVERY = 9  # odd, so that the unseen pieces are of both kinds
-_TASKS = (
-    *("Write a story about", "Explain in detail", "Give practical advice on", "Write a Python program about"),
-    *("Set and solve a maths problem about", "Write a formal letter about"),
-)
-# Answers alone are too much alike: a rank fitted on them doubles the perplexity of other text.
-_OPENINGS = (
-    *("The", "In 1", "A", "I", "When", "def", "import", "Chapter", "Q:", "This"),
-    *("We", "Abstract", "How", "1.", "If", "For", "It", "On", "As", "There"),
-)
-_TOPICS = (
-    *("the sea", "a bank's interest rates", "the Roman empire", "prime numbers", "cooking for a family"),
-    *("how vaccines work", "a football match", "renting a flat", "the orbits of planets", "learning the piano"),
-)
 
 
 def build_missing_ranks(files: ModelFiles, settings: ModelSettings, text: str | None, report: Report) -> Ranks:
@@ -62,21 +47,11 @@ def build_missing_ranks(files: ModelFiles, settings: ModelSettings, text: str | 
 
 class _Writer:
     def __init__(self, processor: Processor, engine: Engine, context: int) -> None:
-        self.processor, self.length = processor, min(_LENGTH, context)
+        self.processor, self.length = processor, min(corpus.PIECE_TOKENS, context)
         self._engine, self._context = engine, context
 
     def continued(self, openings: list[Message | str]) -> list[Prompt]:
-        written: dict[Job, list[int]] = {}
-        for seed, prompt in enumerate(asyncio.run(self._prompt(opening)) for opening in openings):
-            job = Job(prompt, Sampling(top_p=0.98, seed=seed), max(self.length - len(prompt.tokens), 0))
-            written[job] = list(prompt.tokens)
-            self._engine.submit(job)
-        while not self._engine.idle:
-            for job, update in self._engine.step():
-                if isinstance(update, Failed):
-                    raise update.cause
-                written[job] += [update.id] if isinstance(update, Token) else []
-        return [Prompt(tokens, job.prompt.tiles) for job, tokens in written.items()]
+        return corpus.continued(self._engine, [asyncio.run(self._prompt(one)) for one in openings], self.length)
 
     async def _prompt(self, opening: Message | str) -> Prompt:
         if isinstance(opening, str):
@@ -92,10 +67,7 @@ def _gather(writer: _Writer, text: str | None, sees: bool) -> tuple[list[Prompt]
     else:
         start = tokenizer.encode("", 1, add_start=True)
         tokens = tokenizer.encode(tokenizer.escape(text), len(text.encode()) + 1)
-        count, size = min(len(tokens) // length, _MOST_PIECES), length - len(start)
-        if count < _FEWEST_PIECES:
-            raise StartupError(f"--calibration has {len(tokens)} tokens; give at least {_FEWEST_PIECES * length}.")
-        pieces = [Prompt(start + tokens[index * (len(tokens) // count) :][:size]) for index in range(count)]
+        pieces = list(map(Prompt, corpus.cut(tokens, start, length, _MOST_PIECES)))
     unseen = pieces[::-_UNSEEN_EVERY]
     calibration = [piece for index, piece in enumerate(reversed(pieces)) if index % _UNSEEN_EVERY]
     return calibration + writer.continued(_about_pictures() if sees else []), unseen
@@ -104,8 +76,8 @@ def _gather(writer: _Writer, text: str | None, sees: bool) -> tuple[list[Prompt]
 def _openings(chats: bool) -> list[Message | str]:
     """Tasks to answer, and words to write on from, in turn."""
     openings: list[Message | str] = []
-    for (topic, task), word in zip(product(_TOPICS, _TASKS), cycle(_OPENINGS)):
-        openings += [Message("user", (f"{task} {topic}.",)) if chats else f"{task} {topic}.", word]
+    for task, word in corpus.openings():
+        openings += [Message("user", (task,)) if chats else task, word]
     return openings
 
 
@@ -114,7 +86,7 @@ def _about_pictures() -> list[Message | str]:
     questions: list[Message | str] = []
     for index, colour in enumerate(("white", "yellow", "skyblue", "white", "pink", "white")):
         image, file = Image.new("RGB", (512, 512), colour), io.BytesIO()
-        words = _TOPICS[index] if index % 2 else str(7919 * (index + 1) % 10_000)
+        words = corpus.TOPICS[index] if index % 2 else str(7919 * (index + 1) % 10_000)
         ImageDraw.Draw(image).text((40, 60 * index + 40), words, "black", ImageFont.load_default(120 - 18 * index))
         image.save(file, "PNG")
         questions.append(Message("user", (Picture(file.getvalue(), "low"), "What is written here?")))

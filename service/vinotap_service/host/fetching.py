@@ -10,6 +10,7 @@ from vinotap_service.config.schema import ModelSettings
 from vinotap_service.errors import StartupError, gist
 from vinotap_service.models.store.files import ModelFiles, read_tokenizer
 from vinotap_service.models.store.preparation import Report, prepare
+from vinotap_service.models.store.quantization import calibration_text, wants_gptq
 from vinotap_service.models.variants import variant_of
 from vinotap_service.models.variants.sources import fetch_adapter
 from vinotap_service.processes.channel import Channel
@@ -23,14 +24,14 @@ def main(channel: Channel) -> None:
 
 def fetch(settings: ModelSettings, report: Report) -> ModelFiles:
     # The operator's files are read first, so that a bad one fails before a long conversion.
-    wanted, calibration = list(settings.ranks.ranks), settings.ranks.calibration
-    if calibration and not wanted:
-        raise StartupError("--calibration is for building ranks; set --ranks too.")
-    text = read_text(calibration, "--calibration") if calibration else None
+    wanted, options = list(settings.ranks.ranks), settings.options
+    if options.calibration and not (wanted or wants_gptq(options)):
+        raise StartupError("--calibration is for GPTQ and for ranks; set --weights int4 without rtn, or set --ranks.")
+    text = calibration_text(options)
     template = settings.chat.chat_template and read_template(settings.chat.chat_template)
-    sources, cache_dir = settings.adapters.adapter, settings.options.cache_dir
+    sources, cache_dir = settings.adapters.adapter, options.cache_dir
     adapters = {name: fetch_adapter(name, source, cache_dir, report) for name, source in sources.items()}
-    folder = prepare(settings.options, report)
+    folder = prepare(options, report)
     tokenizer = read_tokenizer(folder, cache_dir)
     files = ModelFiles(folder, replace(tokenizer, chat_template=template or tokenizer.chat_template), adapters=adapters)
     if not wanted:

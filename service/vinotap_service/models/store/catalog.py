@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vinotap_service.errors import StartupError
-from vinotap_service.models.store.entries import ORIGIN, OWNER, READY_IR, Origin, discard
+from vinotap_service.models.store.entries import OWNER, READY_IR, Origin, discard, recorded_origin
 from vinotap_service.models.store.gguf.names import split_quant
 
 # The folders of the cache, each with the pattern of its entries' names. Models come first, as they own the others.
@@ -45,7 +45,9 @@ def remove(cache_dir: Path, name: str, weights: str | None = None) -> int:
     """Returns the bytes freed. A file that is hard-linked to Hugging Face's cache frees none."""
     models, folder = _entries_by_model(cache_dir), os.path.realpath(os.path.expanduser(name))  # noqa: PTH111
     named = [one for one in models if split_quant(name) == split_quant(one.name) or folder == one.folder]
-    chosen = [one for one in named if weights in (None, one.weights)]
+    # int4 means int4-gptq only where there is no plain int4, so that either can be removed alone.
+    exact = [one for one in named if weights in (None, one.weights)]
+    chosen = exact or [one for one in named if one.weights.startswith(f"{weights}-")]
     if not chosen:
         wanted = f"{name} ({weights})" if weights else name
         known = ", ".join(sorted({f"{one.name} ({one.weights})" if one.weights else one.name for one in models}))
@@ -69,8 +71,8 @@ def _entries_by_model(cache_dir: Path) -> dict[Origin, list[Path]]:
 
 
 def _recorded(entry: Path, owners: dict[str, Origin]) -> Origin | None:
-    with suppress(OSError, ValueError, TypeError):
-        return Origin(*json.loads((entry / ORIGIN).read_text()))
+    if origin := recorded_origin(entry):
+        return origin
     with suppress(OSError, ValueError, TypeError):
         owner = json.loads((entry / OWNER).read_text())
         return owners.get(Path(owner).name) or Origin(owner, READY_IR, folder=owner)

@@ -12,6 +12,7 @@ from vinotap_service.errors import StartupError
 from vinotap_service.models.store import room, wholeness
 from vinotap_service.models.store.converter import FAILURE, REFUSAL, STAGE
 from vinotap_service.models.store.folder import ModelFolder
+from vinotap_service.models.store.quantization import wants_gptq
 from vinotap_service.processes import children
 from vinotap_service.progress import progress
 
@@ -55,7 +56,9 @@ def convert_gguf(file: Path, target: Path, options: ModelOptions, report: Report
 def _convert(source: ModelFolder, target: Path, options: ModelOptions, report: Report, gguf: Path | str = "") -> None:
     report(f"Converting {source.name} to OpenVINO with {options.weights} weights; this happens once")
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        _run_converter(source, (target, scratch, options.weights, gguf), report)
+        method, text = ("gptq", options.calibration) if wants_gptq(options) else ("rtn", None)
+        job = target, scratch, options.weights, gguf, method, text or "", options.threads or ""
+        _run_converter(source, job, report)
 
 
 def _run_converter(source: ModelFolder, job: tuple[object, ...], report: Report) -> None:

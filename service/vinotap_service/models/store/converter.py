@@ -1,9 +1,10 @@
 """The child process that converts a checkpoint, so that no serving process ever loads torch.
 
-python -m vinotap_service.models.store.converter PIPE SOURCE NAME TRUSTED [TARGET SCRATCH WEIGHTS [GGUF]]
+python -m vinotap_service.models.store.converter PIPE SOURCE NAME TRUSTED
+    [TARGET SCRATCH WEIGHTS GGUF METHOD TEXT THREADS]
 
 With no TARGET, it only checks that the model's type can be exported. With GGUF, it first writes that file's weights
-into SOURCE.
+into SOURCE. The METHOD gptq calibrates on the file TEXT. GGUF, TEXT and THREADS may be empty.
 """
 
 import os
@@ -16,6 +17,7 @@ from vinotap_service.errors import StartupError, gist
 from vinotap_service.models.store.export import export
 from vinotap_service.models.store.folder import ModelFolder
 from vinotap_service.processes.children import follow_parent
+from vinotap_service.textfiles import read_text
 
 # These mark our lines among the libraries' output. A refusal is a whole message, and a failure only a cause.
 STAGE, REFUSAL, FAILURE = "vinotap stage: ", "vinotap refusal: ", "vinotap failure: "
@@ -43,7 +45,22 @@ def main(pipe: str, source: str, name: str, trusted: str, *job: str) -> int:
     return 0
 
 
-def _convert(folder: ModelFolder, target: str, scratch: str, weights: str, gguf: str = "") -> None:
+def _convert(
+    folder: ModelFolder, target: str, scratch: str, weights: str, gguf: str, method: str, text: str, threads: str
+) -> None:
+    if method == "rtn":
+        return _export(folder, Path(target), Path(scratch), weights, gguf)
+    from vinotap_service.models.store.quantization.calibration import calibrate
+    from vinotap_service.models.store.quantization.pieces import given_pieces
+
+    # First, so that too short a text fails before the long part.
+    given = given_pieces(folder, read_text(Path(text), "--calibration")) if text else None
+    _export(folder, Path(target), Path(scratch), weights, gguf)
+    converted = ModelFolder(Path(target), folder.name, folder.trusted)
+    return calibrate(converted, Path(scratch), given, int(threads) if threads else None, partial(_say, STAGE))
+
+
+def _export(folder: ModelFolder, target: Path, scratch: Path, weights: str, gguf: str) -> None:
     if gguf:
         from vinotap_service.models.store.gguf.checkpoint import write_weights
         from vinotap_service.models.store.gguf.reader import GgufModel
@@ -51,7 +68,7 @@ def _convert(folder: ModelFolder, target: str, scratch: str, weights: str, gguf:
         _say(STAGE, "dequantizing the weights")
         write_weights(GgufModel(Path(gguf), folder.name), folder.path)
     try:
-        export(folder, Path(target), Path(scratch), weights, partial(_say, STAGE))
+        export(folder, target, scratch, weights, partial(_say, STAGE))
     except StartupError:
         raise
     except Exception as error:

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 ORIGIN, OWNER = ".origin", ".owner"  # records in an entry: a model's `Origin`, or the IR folder it was derived from
 READY_IR = "ready"  # in place of the weights of a model that we did not convert
+GPTQ = "int4-gptq"  # in place of int4, for weights that were calibrated
 
 
 class Origin(NamedTuple):
@@ -91,6 +92,12 @@ def note(file: Path, value: object) -> None:
     """Adds a record to an entry that lacks it. The entry works without one, so a read-only cache is no error."""
     with suppress(OSError), file.open("x") as record:
         json.dump(value, record)
+
+
+def recorded_origin(entry: Path) -> Origin | None:
+    with suppress(OSError, ValueError, TypeError):
+        return Origin(*json.loads((entry / ORIGIN).read_text()))
+    return None
 
 
 def discard(entry: Path) -> None:

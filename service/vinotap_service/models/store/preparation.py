@@ -1,15 +1,28 @@
 """Turns a hub id, a folder or a GGUF file into a folder of OpenVINO IR."""
 
+import hashlib
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from vinotap_service.config.schema import ModelOptions
 from vinotap_service.errors import StartupError
-from vinotap_service.models.store import checksums, conversion, room, wholeness
+from vinotap_service.models.store import checksums, conversion, quantization, room, wholeness
 from vinotap_service.models.store.conversion import Report as Report
-from vinotap_service.models.store.entries import ORIGIN, Origin, build_once, discard, entry_name, note, stamp
+from vinotap_service.models.store.entries import (
+    GPTQ,
+    ORIGIN,
+    READY_IR,
+    Origin,
+    build_once,
+    discard,
+    entry_name,
+    note,
+    recorded_origin,
+    stamp,
+)
 from vinotap_service.models.store.folder import SMALL_FILES, ModelFolder
 from vinotap_service.models.store.gguf import names
 
@@ -27,6 +40,7 @@ def prepare(options: ModelOptions, report: Report = log.info, verify: bool = Tru
     if path.exists() and options.revision:
         raise StartupError(f"--revision is for hub models, and {options.model} is on this machine; leave it out.")
     origin = Origin(options.model, options.weights, folder=str(path.resolve()))
+    identity: list[object]
     build: Callable[[Path, ModelOptions, Report], None]
     if path.is_dir():
         source = _own_folder(path.resolve(), options)
@@ -38,11 +52,11 @@ def prepare(options: ModelOptions, report: Report = log.info, verify: bool = Tru
                 room.require_room_to_serve(options, weight_bytes(source.path))
             return source
         stamps = _stamps(source.files(*SMALL_FILES, *wholeness.CHECKPOINT_FORMATS))
-        entry = _entry(options, source.path.name, origin.folder, stamps)
+        label, identity = source.path.name, [origin.folder, stamps]
         build = partial(conversion.convert_checkpoint, source)
     elif path.is_file() and _is_gguf(path, options.model):
         parts = [part for part in map(path.with_name, names.parts_of(path.name)) if part.is_file()] or [path]
-        entry = _entry(options, parts[0].stem, str(parts[0].resolve()), _stamps(parts))
+        label, identity = parts[0].stem, [str(parts[0].resolve()), _stamps(parts)]
         build = partial(conversion.convert_gguf, path.absolute())
     elif quant is None and path.suffix.lower() == ".gguf":
         raise StartupError(f"{options.model} does not exist; check the path, or give hub-id:QUANT for a hub model.")
@@ -53,7 +67,9 @@ def prepare(options: ModelOptions, report: Report = log.info, verify: bool = Tru
     else:
         name = repository if quant is None else f"{repository}:{quant}"
         origin = Origin(options.model, options.weights, options.revision or "main")
-        entry, build = _entry(options, name, name, origin.revision), _download
+        label, identity, build = name, [name, origin.revision], _download
+    asked = options.int4_method
+    entry, options = _choose_entry(options, label, identity)
 
     def build_what_fits(target: Path) -> None:
         build(target, options, report)
@@ -62,7 +78,13 @@ def prepare(options: ModelOptions, report: Report = log.info, verify: bool = Tru
     if entry.is_dir() and not (entry / checksums.RECORD).exists():
         _discard_if_cut_off(entry)
     build_once(entry, build_what_fits, verify=verify)
-    note(entry / ORIGIN, origin)
+    note(entry / ORIGIN, origin._replace(weights=GPTQ) if (entry / quantization.RECORD).exists() else origin)
+    if verify and options.int4_method != asked and (recorded_origin(entry) or origin).weights != READY_IR:
+        log.warning(
+            "%s is served with the uncalibrated int4 weights that the cache has. For better ones, run "
+            "`vinotap pull` once with the same flags and --int4-method gptq",
+            options.model,
+        )
     return ModelFolder(entry, options.model, options.trust_remote_code)
 
 
@@ -94,6 +116,18 @@ def _download(target: Path, options: ModelOptions, report: Report) -> None:
     from vinotap_service.models.store.downloading import download_model  # the hub's library is slow to import
 
     download_model(options, target, report)
+
+
+def _choose_entry(options: ModelOptions, label: str, identity: list[object]) -> tuple[Path, ModelOptions]:
+    """Also gives the options that the entry is built with. `auto` spares an offline upgrade a new conversion."""
+    plain = _entry(options, label, *identity)
+    if not quantization.wants_gptq(options):
+        return plain, options
+    text = quantization.calibration_text(options)
+    calibrated = _entry(options, label, *identity, "gptq", text and hashlib.sha256(text.encode()).hexdigest())
+    if options.int4_method == "auto" and plain.is_dir() and not calibrated.is_dir():
+        return plain, replace(options, int4_method="rtn")
+    return calibrated, options
 
 
 def _entry(options: ModelOptions, label: str, *identity: object) -> Path:
