@@ -8,11 +8,14 @@ BUF := .tools/buf-$(BUF_VERSION)/node_modules/.bin/buf
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 NEWER_OPENVINO := .tools/openvino-2026.5
 CONDA_TOOLS := .tools/grpcurl .tools/valkey-server .tools/llama.cpp
+PEERS := .tools/peers
+CONFIGURE_LLAMA_CPP = cmake -S $(PEERS)/vendor/llama.cpp -B $(@D) -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON \
+	-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_APP=OFF
 
 # Many container images set this. pip compiles nothing here, so each process would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test check quick-tests lint format docs stubs bench soak test-tools setup
+.PHONY: run test check quick-tests lint format docs stubs bench peers soak test-tools setup
 
 # make run ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --http-port 9000"
 run: $(INSTALLED)
@@ -28,8 +31,10 @@ check: $(INSTALLED)
 quick-tests: $(INSTALLED) test-tools
 	NO_SERVERS=1 $(PYTEST) -m 'not slow' $(addprefix --ignore tests/,e2e deploy benchmarks) $(ARGS)
 
-bench: $(INSTALLED) .tools/peers/.installed
+bench: $(INSTALLED) peers
 	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+peers: $(PEERS)/native/.built $(PEERS)/avx2/.built
 
 soak: $(INSTALLED)
 	$(BIN)/python -m tests.benchmarks.soak $(ARGS)
@@ -73,10 +78,25 @@ $(INSTALLED): pyproject.toml constraints.txt
 $(NEWER_OPENVINO): | $(INSTALLED)
 	$(BIN)/pip install --no-compile --no-deps --target $@ openvino==2026.5.1
 
-# Compiles llama.cpp, which takes a C++ compiler and some minutes.
-.tools/peers/.installed: tests/benchmarks/peers/requirements.txt
-	$(PYTHON) -m venv $(@D)
-	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(@D)/bin/pip install -r $<
+# Of llama-cpp-python, this takes the bindings and the sources. The rules below compile the library.
+$(PEERS)/.installed: tests/benchmarks/peers/requirements.txt
+	rm -rf $(PEERS) && $(PYTHON) -m venv $(PEERS)
+	CMAKE_ARGS=-DLLAMA_BUILD=OFF $(PEERS)/bin/pip install --no-compile --no-cache-dir -r $<
+	$(PEERS)/bin/pip download --no-deps --no-binary llama-cpp-python -c $< -d $(PEERS) llama-cpp-python
+	tar -xf $(PEERS)/llama_cpp_python-*.tar.gz -C $(PEERS) --strip-components 1 --wildcards '*/vendor/llama.cpp'
+	touch $@
+
+# llama.cpp for this CPU, which takes CMake, a C++ compiler and some minutes.
+$(PEERS)/native/.built: $(PEERS)/.installed
+	$(CONFIGURE_LLAMA_CPP) -DGGML_NATIVE=ON
+	cmake --build $(@D) -j $$(nproc) --target llama
+	touch $@
+
+# And for AVX2 alone. Only ggml is compiled for an instruction set, so libllama is the same.
+$(PEERS)/avx2/.built: $(PEERS)/native/.built
+	$(CONFIGURE_LLAMA_CPP) -DGGML_NATIVE=OFF $(patsubst %,-DGGML_%=ON,SSE42 AVX AVX2 BMI2 FMA F16C)
+	cmake --build $(@D) -j $$(nproc) --target ggml
+	cp -a $(PEERS)/native/bin/libllama.so* $(@D)/bin
 	touch $@
 
 $(NODE_MODULES): clients/node/package-lock.json

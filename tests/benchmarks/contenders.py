@@ -1,16 +1,19 @@
-"""vinotap and its peers behind one call: greedy replies of a set length to prompts of token ids."""
+"""vinotap and its peers behind one call: replies of a set length to prompts of token ids."""
 
 import asyncio
 import json
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import vinotap
 from tests.benchmarks.load import stream_together
+from tests.support.models import checkpoint
 from tests.support.needs import ROOT
 from tests.support.servers import environment, run_vinotap
 from vinotap.v1.generation_pb2 import GenerateRequest
@@ -18,7 +21,7 @@ from vinotap.v1.generation_pb2 import GenerateRequest
 FOLDER = ROOT / ".tools/bench"
 
 _SCRIPTS = Path(__file__).with_name("peers")
-_PEERS_PYTHON = ROOT / ".tools/peers/bin/python"
+_PEERS = ROOT / ".tools/peers"
 
 
 @dataclass
@@ -34,12 +37,28 @@ def prepared(model, *flags):
     return Path(result.stdout.strip())
 
 
-def gguf(checkpoint, name, kind):
-    target = FOLDER / f"{name}-{kind}.gguf"
+def short_name(model):
+    return model.rpartition("/")[2].removesuffix("-Instruct")
+
+
+def peer_command(script, *arguments, isa="native"):
+    """The arguments of `Popen` for a script in peers/, with llama.cpp's build for an instruction set."""
+    python = sys.executable if script == "run_optimum" else _PEERS / "bin/python"
+    changes = {"CI": "true", "LLAMA_CPP_LIB_PATH": _PEERS / isa / "bin"}
+    return {"args": [python, _SCRIPTS / f"{script}.py", *arguments], "env": environment(**changes), "text": True}
+
+
+def output_of(**command):
+    result = subprocess.run(**command, capture_output=True)
+    assert result.returncode == 0, result.stderr[-2000:]
+    return result.stdout
+
+
+def gguf(model, kind):
+    target = FOLDER / f"{model.replace('/', '--')}-{kind}.gguf"
     if not target.exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
-        subprocess.run([_PEERS_PYTHON, _SCRIPTS / "write_gguf.py", checkpoint, target, kind], capture_output=True)
-    assert target.exists(), "llama.cpp could not quantize the model; `make bench` installs it"
+        output_of(**peer_command("write_gguf", checkpoint(model), target, kind))
     return target
 
 
@@ -47,11 +66,23 @@ class Gateway:
     def __init__(self, server):
         self._server = server.ready()
 
-    def run(self, prompts, new_tokens):
-        bodies = [{"prompt": prompt, "max_tokens": new_tokens, "ignore_eos": True} for prompt in prompts]
+    @property
+    def instructions(self):
+        """The server's own words for its weights and kernels."""
+        return re.search(r"Loaded \S+ \((.*), a context of", self._server.log)[1]
+
+    def run(self, prompts, new_tokens, **sampling):
+        bodies = [{"prompt": prompt, "max_tokens": new_tokens, "ignore_eos": True, **sampling} for prompt in prompts]
         seconds, results = stream_together(self._server, bodies)
-        first = min(result.arrivals[0] for result in results)
+        first = min((result.arrivals[0] for result in results if result.arrivals), default=seconds)  # some have no text
         return Run(first, seconds, sum(result.usage["completion_tokens"] for result in results))
+
+
+class Using:
+    """A contender with options for all of its runs."""
+
+    def __init__(self, contender, **options):
+        self.run = partial(contender.run, **options)
 
 
 class Grpc:
@@ -79,15 +110,15 @@ class Grpc:
 class Peer:
     """A script in peers/, which times itself."""
 
-    def __init__(self, name, model):
-        command = [sys.executable if name == "optimum" else _PEERS_PYTHON, _SCRIPTS / f"run_{name}.py", model]
+    def __init__(self, name, *models, isa="native"):
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
-        self._process = subprocess.Popen(command, text=True, env=environment(CI="true"), **pipes)
-        self._answer()
+        self._process = subprocess.Popen(**peer_command(f"run_{name}", *models, isa=isa), **pipes)
+        self.instructions = self._answer()["instructions"]
 
-    def run(self, prompts, new_tokens):
-        print(json.dumps({"prompts": prompts, "new_tokens": new_tokens}), file=self._process.stdin, flush=True)
+    def run(self, prompts, new_tokens, **options):
+        work = {"prompts": prompts, "new_tokens": new_tokens, **options}
+        print(json.dumps(work), file=self._process.stdin, flush=True)
         return Run(**self._answer())
 
     def _answer(self):

@@ -6,11 +6,13 @@ import time
 from base64 import b64encode
 
 from tests.benchmarks.contenders import Peer, prepared
+from tests.benchmarks.hosting import old_and_new
 from tests.benchmarks.load import stream, stream_together
 from tests.benchmarks.report import section, show, show_ratio
 from tests.support.api import picture, user
 from tests.support.models import VISION_MODEL
 from tests.support.pictures import NUMBER_QUESTION, draw_text, encode, number_png
+from tests.support.release import COMMIT
 from tests.support.servers import Server
 
 
@@ -30,6 +32,20 @@ def against_optimum(rounds):
     show("optimum-intel, either", theirs, "s")
     show_ratio("a new one, sooner than optimum-intel", theirs, new)
     show_ratio("the same one, sooner than a new one", new, again)
+
+
+def against_the_release(rounds):
+    def answer(server, number):
+        return stream(server, messages=[user(picture(number_png(number)), NUMBER_QUESTION)], max_tokens=2)
+
+    section(f"SmolVLM-256M beside {COMMIT}, a new 640x480 picture, to the first token")
+    with old_and_new(VISION_MODEL) as servers:
+        runs = [{one: answer(one, 100 + n) for one in servers[:: (-1) ** n]} for n in range(3 * rounds + 1)][1:]
+    before, now = ([run[one].arrivals[0] for run in runs] for one in servers)
+    for name, server, seconds in zip((COMMIT, "now"), servers, (before, now), strict=True):
+        show(name, seconds, "s")
+        show(f"{name}: the prompt", [run[server].usage["prompt_tokens"] for run in runs], "tokens")
+    show_ratio("sooner than the release", before, now)
 
 
 def peak_memory(rounds):
@@ -67,6 +83,9 @@ def warm_start(rounds):
     for _ in range(rounds + 1):
         start = time.perf_counter()
         with Server() as server:
+            # `ready` polls ever more slowly, which would add up to 0.4 s. Reading the log costs the server nothing.
+            while "Loaded " not in server.log and server.process.poll() is None:
+                time.sleep(0.02)
             server.ready()
             times.append(time.perf_counter() - start)
     show("ready after", times[1:], "s")

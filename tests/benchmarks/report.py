@@ -30,6 +30,11 @@ def show(label, values, unit=""):
     next(reversed(_sections.values()))[label] = {"median": median(values), "unit": unit, "runs": list(values)}
 
 
+def note(label, text):
+    print(f"  {label:<52} {text}", flush=True)
+    next(reversed(_sections.values()))[label] = {"text": text}
+
+
 def show_ratio(label, numerators, denominators):
     """Pairs the runs of each round, so that the machine's drift cancels."""
     show(label, [above / below for above, below in zip(numerators, denominators, strict=True)], "times")

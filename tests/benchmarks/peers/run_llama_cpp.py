@@ -1,54 +1,51 @@
-"""llama.cpp's own batched decoding, greedy, with no server, tokenizer or text in the way: its best case."""
+"""llama.cpp's greedy decoding, with no server, tokenizer or text in the way: run_llama_cpp.py MODEL [DRAFT]."""
 
 import os
 import sys
+from pathlib import Path
 
-import llama_cpp as llama
-import numpy as np
+from contexts import Context, instructions, load
 from wire import serve
 
-STREAMS, CONTEXT, BATCH = 16, 2048, 2048
+GUESSES = 3  # the default of llama.cpp's own speculative decoding
 
-llama.llama_backend_init()
-model = llama.llama_model_load_from_file(sys.argv[1].encode(), llama.llama_model_default_params())
-vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
-settings = llama.llama_context_default_params()
-settings.n_seq_max, settings.n_ctx, settings.n_batch = STREAMS, STREAMS * CONTEXT, BATCH
-settings.n_threads = settings.n_threads_batch = len(os.sched_getaffinity(0))
-context = llama.llama_init_from_model(model, settings)
-batch = llama.llama_batch_init(BATCH, 0, 1)
-cached = [[] for _ in range(STREAMS)]
+model, *draft_model = map(load, sys.argv[1:])
+# One context for 16 streams of the longest length would take over 12 GB.
+lone, batched = Context(model, 1, 4352), Context(model, 16, 256)
+drafter = Context(*draft_model, 1, 1024) if draft_model else None
 
 
-def extend(additions):
-    """Appends tokens to some streams in one step, and returns the likeliest next token of each."""
-    row, last_rows = 0, []
-    for stream, tokens in additions.items():
-        for token in tokens:
-            batch.token[row], batch.pos[row], batch.logits[row] = token, len(cached[stream]), False
-            batch.n_seq_id[row], batch.seq_id[row][0] = 1, stream
-            cached[stream].append(token)
-            row += 1
-        batch.logits[row - 1] = True
-        last_rows.append(row - 1)
-    batch.n_tokens = row
-    assert llama.llama_decode(context, batch) == 0
-    logits = (np.ctypeslib.as_array(llama.llama_get_logits_ith(context, row), [vocabulary]) for row in last_rows)
-    return [int(row.argmax()) for row in logits]
+def decode(sequences):
+    logits = (lone if len(sequences) == 1 else batched).run(sequences)
+    for sequence, token in zip(sequences, logits.argmax(1).tolist(), strict=True):
+        sequence.append(token)
 
 
-def generate(prompts, new_tokens, on_token):
-    replies = []
-    for stream, prompt in enumerate(prompts):
-        kept = len(os.path.commonprefix([cached[stream], prompt[:-1]]))  # noqa: RUF071
-        llama.llama_memory_seq_rm(llama.llama_get_memory(context), stream, kept, -1)
-        del cached[stream][kept:]
-        replies.append(extend({stream: prompt[kept:]}))
-        on_token()
-    for _ in range(new_tokens - 1):
-        for reply, token in zip(replies, extend({i: reply[-1:] for i, reply in enumerate(replies)}), strict=True):
-            reply.append(token)
-    return replies
+def speculate(sequence, room):
+    """Checks the draft model's guesses in one step, and keeps those before the first miss, and one token more."""
+    guesses = []
+    for _ in range(min(GUESSES, room - 1)):
+        guesses.append(int(drafter.run([sequence + guesses]).argmax()))
+    picks = lone.run([sequence + guesses], len(guesses) + 1).argmax(1).tolist()
+    sequence += picks[: len(os.path.commonprefix([guesses, picks])) + 1]  # noqa: RUF071
 
 
-serve(generate)
+def generate(prompts, new_tokens, on_token, draft=False, kv_file=None):
+    """`kv_file` keeps the KV cache of a long prompt from one run to the next."""
+    if saved := kv_file and Path(kv_file).exists():
+        lone.restore(kv_file)
+    sequences = [list(prompt) for prompt in prompts]
+    decode(sequences)
+    if kv_file and not saved:
+        lone.save(kv_file)
+    on_token()
+    while room := len(prompts[0]) + new_tokens - len(sequences[0]):
+        if draft:
+            speculate(*sequences, room)
+        else:
+            decode(sequences)
+    return [sequence[len(prompt) :] for sequence, prompt in zip(sequences, prompts, strict=True)]
+
+
+if __name__ == "__main__":
+    serve(generate, instructions())

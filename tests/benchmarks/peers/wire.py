@@ -6,11 +6,11 @@ import sys
 import time
 
 
-def serve(generate):
+def serve(generate, instructions=""):
     """`generate` takes the work's fields and a function to call at the first token. It returns the new tokens."""
     results = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints
-    print("{}", file=results, flush=True)
+    print(json.dumps({"instructions": instructions}), file=results, flush=True)
     for line in sys.stdin:
         work, firsts, start = json.loads(line), [], time.perf_counter()
         tokens = generate(**work, on_token=lambda firsts=firsts: firsts.append(time.perf_counter()))

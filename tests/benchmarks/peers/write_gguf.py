@@ -1,4 +1,4 @@
-"""Writes a Llama checkpoint as GGUF, and has llama.cpp quantize it: write_gguf.py CHECKPOINT TARGET Q8_0|Q4_0."""
+"""Writes a Llama checkpoint as GGUF, and has llama.cpp quantize it: write_gguf.py CHECKPOINT TARGET Q8_0|Q4_K_M."""
 
 import json
 import sys
