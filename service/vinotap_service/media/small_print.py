@@ -72,7 +72,9 @@ def _bands(inked: NDArray[np.bool_]) -> tuple[Indices, Indices, Indices]:
 def _mean(values: NDArray[np.uint8], strip: Indices, top: Indices, bottom: Indices) -> NDArray[np.float64]:
     """Over the rows of each band. Rows outside of the image count as zero."""
     totals = np.pad(values, ((0, 0), (1, 0))).cumsum(axis=1, dtype=np.int32)
-    return (totals[strip, bottom.clip(max=values.shape[1])] - totals[strip, top.clip(min=0)]) / (bottom - top)
+    sums = totals[strip, bottom.clip(max=values.shape[1])] - totals[strip, top.clip(min=0)]
+    means: NDArray[np.float64] = sums / (bottom - top)
+    return means
 
 
 def _shade(grey: NDArray[np.uint8], strip: Indices, row: Indices) -> NDArray[np.float64]:
