@@ -5,6 +5,8 @@ COPY pyproject.toml constraints.txt README.md /source/
 COPY clients/python /source/clients/python
 COPY gateway /source/gateway
 COPY service /source/service
+# The native kernels are compiled at first use, for the CPU that they find.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 # Only the converter uses torch, so its CPU build will do.
 RUN pip install --no-cache-dir --constraint /source/constraints.txt \
         --extra-index-url https://download.pytorch.org/whl/cpu /source \

@@ -1,5 +1,6 @@
 """The packages, installed outside the checkout."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -65,7 +66,7 @@ def repository(tmp_path_factory):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 @pytest.mark.slow
-def test_an_installed_vinotap_serves_offline_without_torch(source, repository, watched, vision_server, tmp_path):
+def test_an_installed_vinotap_serves_offline_without_torch(source, repository, watched, vision_server, tiny, tmp_path):
     venv = tmp_path / "venv"
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     # It borrows the gigabytes of dependencies. Their .pth files, which point at the checkout, are not read.
@@ -85,6 +86,17 @@ def test_an_installed_vinotap_serves_offline_without_torch(source, repository, w
         libraries = [" ".join(one.path for one in process.memory_maps()) for process in server.processes()]
     assert sum("libopenvino" in mapped for mapped in libraries) == 1  # the worker alone
     assert not any("libtorch" in mapped for mapped in libraries)
+
+    # With an empty cache, it first has no compiler and then builds the kernels from its own files.
+    model, flags = tiny("qwen3", "int8").export, ("--cache-dir", tmp_path / "cache")
+    for kernels, path in (("auto", venv / "bin"), ("native", os.environ["PATH"])):
+        options = {"executable": venv / "bin/vinotap", "cwd": tmp_path, "PATH": path, "CXX": None, **watched}
+        with Server(model, *flags, "--kernels", kernels, **options) as server:
+            assert (
+                server.ready().client.generate_unary("One", max_tokens=3, ignore_eos=True).usage.completion_tokens == 3
+            )
+            assert server.log.count("there is no C++ compiler") == (kernels == "auto")
+            assert ("openvino kernels" if kernels == "auto" else ", native avx") in server.log
 
 
 @pytest.mark.slow

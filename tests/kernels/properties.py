@@ -5,9 +5,11 @@ As a script, `python -m tests.kernels.properties LIBRARY`, it runs them all, whi
 
 import ctypes
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from scipy.special import softmax
 
 from vinotap_service.models.runtime.kernels.library import Library
 from vinotap_service.models.runtime.kernels.steps import BLOCK_SIZE, Attention, Kind, Rows, Step, Steps
@@ -118,11 +120,12 @@ def activations(library, rng):
         np.testing.assert_allclose(one_step(library, kind, values), x * (1 + np.tanh(half_angle)) / 2, 2e-5, 1e-12)
 
 
-def rms_norm(library, rng):
+def norms(library, rng):
     count, size, runs, epsilon = rng.integers(1, 20), 16 * rng.integers(1, 40), rng.integers(1, 4), 1e-6
     x = (values := random_rows(rng, count, size * runs)).astype(float).reshape(count, runs, size)
-    expected = (x / np.sqrt((x**2).mean(axis=2, keepdims=True) + epsilon)).reshape(count, -1)
-    np.testing.assert_allclose(one_step(library, Kind.RMS_NORM, values, size=size, epsilon=epsilon), expected, 1e-5)
+    for kind, centred in ((Kind.RMS_NORM, x), (Kind.LAYER_NORM, x - x.mean(axis=2, keepdims=True))):
+        expected = (centred / np.sqrt((centred**2).mean(axis=2, keepdims=True) + epsilon)).reshape(count, -1)
+        np.testing.assert_allclose(one_step(library, kind, values, size=size, epsilon=epsilon), expected, 1e-5, 1e-6)
 
 
 def rotation(library, rng):
@@ -159,16 +162,21 @@ def attention(library, rng):
             done += counts
         return list(map(np.vstack, results))
 
-    for (queries, *stored), result, again in zip(inputs, compute(100), compute(9), strict=True):
-        halves = (one.astype(np.float32).astype(np.float16).astype(float) for one in stored)
-        keys, values = (one.reshape(len(one), key_heads, size).repeat(sharing, 1) for one in halves)
-        scores = np.einsum("qhd,khd->hqk", queries.reshape(keys.shape), keys) * layer.scale
-        scores = np.where(np.tri(len(keys), dtype=bool), scores, -np.inf)
-        weights = np.exp(scores - scores.max(axis=2, keepdims=True))
-        expected = np.einsum("hqk,khd->qhd", weights / weights.sum(axis=2, keepdims=True), values)
-        np.testing.assert_allclose(result, expected.reshape(len(keys), -1), 0, 2e-4)
+    for own, result, again in zip(inputs, compute(100), compute(9), strict=True):
+        np.testing.assert_allclose(result, attended(layer, *own), 0, 2e-4)
         assert np.array_equal(result, again)
     assert np.isnan(cache[:, : layer.cache_offset]).all()
+    layer = replace(layer, is_paged=False)
+    np.testing.assert_allclose(one_step(library, Kind.ATTENTION, *own, attention=layer), attended(layer, *own), 0, 2e-4)
+
+
+def attended(layer, queries, *stored):
+    queries, shape = queries.reshape(len(queries), -1, layer.head_size), (-1, layer.key_heads, layer.head_size)
+    halves = (one.astype(np.float32).astype(np.float16).astype(float).reshape(shape) for one in stored)
+    keys, values = (one.repeat(queries.shape[1] // layer.key_heads, 1) for one in halves)
+    scores = np.einsum("qhd,khd->hqk", queries, keys) * layer.scale
+    scores = np.where(np.tri(len(keys), dtype=bool) | (not layer.is_paged), scores, -np.inf)
+    return np.einsum("hqk,khd->qhd", softmax(scores, axis=2), values).reshape(len(keys), -1)
 
 
 def program(library, rng):
@@ -191,7 +199,7 @@ def program(library, rng):
         assert np.array_equal(result, known[value], equal_nan=True)
 
 
-PROPERTIES = linear_int8, linear_int4, elementwise, activations, rms_norm, rotation, attention, program
+PROPERTIES = linear_int8, linear_int4, elementwise, activations, norms, rotation, attention, program
 
 
 def check(library, holds):

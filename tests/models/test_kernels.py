@@ -1,6 +1,7 @@
 """Whole models on the native kernels, and the choice between those and OpenVINO's."""
 
 import logging
+import math
 import shutil
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import nncf
 import numpy as np
 import openvino as ov
 import pytest
+from openvino import opset13 as ops
 
 from tests.models.test_decoders import AS_EXPORTED, EXPERTS
 from tests.support import models
@@ -17,8 +19,10 @@ from vinotap_service.engine.runner import Chunk, tables_for
 from vinotap_service.errors import StartupError
 from vinotap_service.models.families import family_of
 from vinotap_service.models.runtime.compiler import Compiler
+from vinotap_service.models.runtime.graph import nodes_of
 from vinotap_service.models.runtime.kernels import build, patterns
 from vinotap_service.models.runtime.kernels.steps import Kind
+from vinotap_service.models.runtime.kernels.weights import weights_of
 from vinotap_service.models.runtime.runner import PagedRunner
 from vinotap_service.models.store.folder import ModelFolder
 from vinotap_service.models.variants.adapters import Adapters
@@ -30,14 +34,28 @@ WITH_IMAGES = ["gemma3", "gemma4_both_ways", "qwen2_5_vl", "qwen3_vl", "qwen3_5"
 
 def compressed(export, target, **how):
     shutil.copytree(export, target)
-    name = family_of(ModelFolder(export, export.name)).language_graph
-    ov.save_model(nncf.compress_weights(ov.Core().read_model(export / name), **how), target / name, False)
+    for file in export.glob("openvino_*model.xml"):
+        ov.save_model(nncf.compress_weights(ov.Core().read_model(file), **how), target / file.name, False)
     return target
 
 
-def open_runner(path, kernels, **options):
+class Rounding(Compiler):
+    """Rounds the inputs of compressed products to 8 bits in plain operations, which shows the error that this causes."""
+
+    def compile_uncached(self, graph):
+        for product in filter(weights_of, nodes_of(graph, "MatMul")):
+            values, size = product.input_value(0), math.gcd(64, weights_of(product).inputs)
+            groups = ops.reshape(values, [-1, size], special_zero=False)
+            peaks = ops.maximum(ops.reduce_max(ops.abs(groups), [1], keep_dims=True), np.float32(1e-30))
+            scales = ops.divide(peaks, np.float32(127))
+            rounded = ops.reshape(ops.round(groups / scales) * scales, ops.shape_of(values), special_zero=False)
+            product.input(0).replace_source_output(rounded.output(0))
+        return super().compile_uncached(graph)
+
+
+def open_runner(path, kernels, kind=Compiler, **options):
     family = family_of(folder := ModelFolder(path, path.name))
-    compiler = Compiler(ov.Core(), path, "CPU", ModelOptions(threads=models.THREADS, **options), False, kernels)
+    compiler = kind(ov.Core(), path, "CPU", ModelOptions(threads=models.THREADS, **options), False, kernels)
     graph = path / family.language_graph
     return PagedRunner(
         family(folder, compiler), compiler, 2048, lambda shape: shape.fit(64, 2**33), Adapters({}), graph
@@ -63,8 +81,12 @@ def test_every_family_computes_the_same_on_them(tiny, name, tmp_path):
     path, tokens = compressed(tiny(name).export, tmp_path / "int8"), list(range(10, 150))
     native, exact = open_runner(path, native_kernels()), open_runner(path, None, ov_config=EXACT)
     assert "Reference" in operations(native)
-    logits, expected = (logits_of(runner, tokens, [70, 130, 131]) for runner in (native, exact))
-    assert difference(logits, expected) < 0.15
+    runners = native, open_runner(path, None, Rounding, ov_config=EXACT), exact
+    results = [[logits_of(runner, tokens, [70, 130, 131]) for runner in runners]]
+    if tile := native.sample_tile():
+        results.append([runner.encode(tile) for runner in runners])
+    for own, rounded, expected in results:
+        assert difference(own, expected) < 1.3 * difference(rounded, expected) + 1e-4
 
 
 @pytest.mark.parametrize("weights", ["int8", "int4"])

@@ -16,11 +16,12 @@ from vinotap_service.config.schema import ModelSettings, Settings
 from vinotap_service.errors import StartupError, shutting_down
 from vinotap_service.media.addresses import AddressPolicy
 from vinotap_service.media.fetching import Fetcher
+from vinotap_service.models.families import family_of
 from vinotap_service.models.runtime import memory
 from vinotap_service.models.store.files import ModelFiles
 from vinotap_service.processes.channel import Child
 from vinotap_service.processes.children import frozen_after
-from vinotap_service.processes.helpers import Helpers
+from vinotap_service.processes.helpers import Helpers, Remote
 from vinotap_service.tasks.metrics import Metrics
 from vinotap_service.tasks.model import ServedModel
 from vinotap_service.tasks.processor import Processor
@@ -59,6 +60,11 @@ class Loader:
     ) -> AsyncIterator[ServedModel]:
         """A job can be left when the context ends only if the service is shutting down."""
         child, engine, processor = await self.start_child("worker", "vinotap_service.worker.main:main"), None, None
+        # An image helper takes seconds to import what its tiler needs, which it can do while the worker loads.
+        tiler = Remote(self._helpers.images, partial(family_of(files.folder).new_tiler, files.folder))
+        importing = asyncio.gather(
+            *[tiler.call(bool)] if "vision_config" in files.folder.config else [], return_exceptions=True
+        )
         try:
             ready = await self._ask(child, protocol.Load(settings, files.variants, files.adapters), report)
             facts, self.devices = ready.facts, ready.facts.devices
@@ -67,11 +73,14 @@ class Loader:
             expand = partial(engine.call, "expand")
             processor = await asyncio.to_thread(Processor, files, facts, settings, self._limits, self._helpers, expand)
             child.send(protocol.UseVocabulary(processor.vocabulary.token_bytes, processor.grammars.build))
+            await importing  # any error comes again below
             await processor.warm_up()
             about = facts.weights, facts.device, facts.kernels, facts.context_length
             log.info("Loaded %s (%s on %s, %s kernels, a context of %d tokens)", settings.name, *about)
             yield ServedModel(settings, self._limits, files, facts, processor, self._fetcher, engine, metrics)
         finally:
+            importing.cancel()
+            tiler.close()
             if processor:
                 processor.close()
             await (engine.close(shutting_down()) if engine else child.kill())

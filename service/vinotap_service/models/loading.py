@@ -4,7 +4,7 @@ import hashlib
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -157,12 +157,12 @@ def _open_paged(
     vocabulary: int | None,
 ) -> PagedRunner:
     core, context = ov.Core(), folder.context_length(options.max_context)
-    cpu_kernels = cache(cpu_kernels)  # the CPU is opened twice if a GPU is tried and refused
     if options.kernels == "native" and options.device not in ("auto", "CPU"):
         raise StartupError(f"--kernels native is for the CPU; leave it out, or --device {options.device}.")
 
-    def open_on(device: str) -> PagedRunner:
-        compiler = Compiler(core, folder.path, device, options, kernels=cpu_kernels() if device == "CPU" else None)
+    def open_on(device: str, serves: bool = True) -> PagedRunner:
+        kernels = cpu_kernels() if device == "CPU" and serves else None
+        compiler = Compiler(core, folder.path, device, options, kernels=kernels)
 
         def size_cache(shape: CacheShape) -> tuple[int, list[CacheSpec]]:
             return shape.fit(options.kv_cache_mb, compiler.free_memory(size))
@@ -179,4 +179,4 @@ def _open_paged(
         return runner
 
     wanted = "CPU" if options.kernels == "native" else options.device
-    return open_on_best_device(wanted, core.available_devices, open_on, _TRIAL_PROMPT)
+    return open_on_best_device(wanted, core.available_devices, open_on, _TRIAL_PROMPT, partial(open_on, serves=False))

@@ -1,5 +1,6 @@
 """The base of the families that take images. By itself it only tells how a model is exported, for the fallback."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from vinotap_service.models.families.text import TextFamily
 from vinotap_service.models.store.folder import ModelFolder
 
 if TYPE_CHECKING:
+    import openvino as ov
+
     from vinotap_service.models.runtime.compiler import Compiler
 
 
@@ -22,7 +25,11 @@ class VisionFamily(TextFamily):
     def __init__(self, folder: ModelFolder, compiler: "Compiler") -> None:
         super().__init__(folder, compiler)
         self._embedder = compiler.compile("openvino_text_embeddings_model.xml").create_infer_request()
-        self._encoder = compiler.compile("openvino_vision_embeddings_model.xml").create_infer_request()
+        edit = partial(self.edit_encoder, compiler=compiler)
+        self._encoder = compiler.compile("openvino_vision_embeddings_model.xml", edit).create_infer_request()
+
+    def edit_encoder(self, graph: "ov.Model", compiler: "Compiler") -> None:
+        """Adjusts the vision encoder before it is compiled."""
 
     def embed(self, tokens: NDArray[np.int64], images: list[tuple[int, Floats]]) -> dict[str, NDArray[Any]]:
         embeddings = self._embedder.infer([tokens[None]])[0][0]  # [tokens, hidden]

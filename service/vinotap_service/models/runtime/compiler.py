@@ -12,8 +12,9 @@ import openvino as ov
 
 from vinotap_service import resources
 from vinotap_service.config.schema import ModelOptions
-from vinotap_service.models.runtime.graph import is_paged, read_graph
-from vinotap_service.models.runtime.kernels.library import Library
+from vinotap_service.models.runtime.graph import is_paged, nodes_of, read_graph
+from vinotap_service.models.runtime.kernels.fusion import replace_products
+from vinotap_service.models.runtime.kernels.library import NATIVE_PROGRAM, Library
 from vinotap_service.models.store.entries import CacheError, build_once, entry_name, stamp
 from vinotap_service.resources import MIB
 
@@ -54,9 +55,11 @@ class Compiler:
         graph = read_graph(self.core, path)
         if edit:
             edit(graph)
+        if self.kernels:
+            replace_products(graph, self.kernels)
         # The CPU plugin saves paged attention without its head sizes. It then fails to load that, in silence, and
-        # compiles and saves it again at every start.
-        if not self._cached or (self.device == "CPU" and is_paged(graph)):
+        # compiles and saves it again at every start. A native graph compiles sooner than it would load.
+        if not self._cached or (self.device == "CPU" and (is_paged(graph) or nodes_of(graph, NATIVE_PROGRAM))):
             return self.compile_uncached(graph)
         compiled = None
 
@@ -88,7 +91,7 @@ class Compiler:
         """What is left on the device for the KV cache, once the graphs are compiled."""
         host = resources.available_memory()
         if not self.device.startswith("GPU"):
-            return host - weight_bytes  # a CPU repacks the weights at their first use
+            return host - (0 if self.kernels else weight_bytes)  # OpenVINO repacks the weights at their first use
         used = sum(self.core.get_property(self.device, "GPU_MEMORY_STATISTICS").values())
         free: int = self.core.get_property(self.device, "GPU_DEVICE_TOTAL_MEM_SIZE") - used
         is_discrete = self.core.get_property(self.device, "DEVICE_TYPE") == ov.properties.device.Type.DISCRETE

@@ -26,15 +26,21 @@ class _Trial:
 
 
 def open_on_best_device(
-    wanted: str, present: list[str], open_on: Callable[[str], PagedRunner], prompt: list[int]
+    wanted: str,
+    present: list[str],
+    open_on: Callable[[str], PagedRunner],
+    prompt: list[int],
+    open_reference: Callable[[str], PagedRunner] | None = None,
 ) -> PagedRunner:
+    """`open_reference` may open the CPU more cheaply, where it is only compared with."""
     if wanted != "auto":
         if wanted not in present and f"{wanted}.0" not in present:
             raise StartupError(f"There is no device {wanted}; set --device to auto or one of {', '.join(present)}.")
         return open_on(wanted)
     # OpenVINO numbers an integrated GPU 0, so a discrete one is tried first.
     if gpus := sorted((device for device in present if device.startswith("GPU")), reverse=True):
-        reference = _try(open_on("CPU"), prompt)  # dropped at once, so two copies are never in memory
+        # It is dropped at once, so two copies are never in memory.
+        reference = _try((open_reference or open_on)("CPU"), prompt)
         for gpu in gpus:
             if runner := _open_if_it_agrees(gpu, open_on, prompt, reference):
                 return runner

@@ -14,8 +14,8 @@ from vinotap_service.models.store.preparation import Report, prepare
 def draft_options(options: ModelOptions) -> ModelOptions:
     """A draft's mistakes cost only time, so it has the quickest weights."""
     assert options.draft_model
-    own = {"revision": None, "draft_model": None, "kv_cache_mb": None, "calibration": None}
-    return replace(options, model=options.draft_model, weights="int4", engine="auto", **own)
+    plain = replace(options, revision=None, calibration=None, draft_model=None, kv_cache_mb=None, engine="auto")
+    return replace(plain, model=options.draft_model, weights="int4")
 
 
 def prepare_draft(options: ModelOptions, target: TokenizerSpec, report: Report) -> ModelFolder:

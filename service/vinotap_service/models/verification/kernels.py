@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 from time import monotonic
@@ -34,7 +35,8 @@ log = logging.getLogger(__name__)
 
 # Both round activations to 8 bits, each in its own way, which alone gives 0.3 to 0.5. A wrong graph gives 2 or more.
 _TOLERANCE = 1.0
-_PROMPT, _BATCH, _ROUNDS = 48, 4, 4
+_PROMPT, _BATCH = 48, 4
+_ROUNDS, _IMAGE_ROUNDS = 4, 2
 _BOTH_FIT = 4  # times the weights: each kernel's own copy, and the file
 
 Open = Callable[[Library | None], PagedRunner]
@@ -106,10 +108,8 @@ def _verdict(
             own, theirs = _try([open_with(library), open_with(None)], tokens)
         else:
             [own], [theirs] = (_try([open_with(kernels)], tokens) for kernels in (library, None))
-        error = max(map(difference, own.logits, theirs.logits))
-        return Verdict(
-            error, geometric_mean(slow / fast for slow, fast in zip(theirs.seconds, own.seconds, strict=True))
-        )
+        error = max(difference(result, theirs.results[name]) for name, result in own.results.items())
+        return Verdict(error, geometric_mean(theirs.seconds[name] / fast for name, fast in own.seconds.items()))
 
     def write(target: Path) -> None:
         nonlocal found
@@ -128,29 +128,33 @@ def _verdict(
 
 @dataclass(slots=True)
 class _Trial:
-    logits: list[Floats]
-    seconds: list[float]  # the least for each step
+    results: dict[str, Floats]
+    seconds: dict[str, float]  # the least for each kind of work
 
 
 def _try(runners: list[PagedRunner], tokens: list[int]) -> list[_Trial]:
-    trials = [_Trial([], [math.inf] * 3) for _ in runners]
+    trials = [_Trial({}, {}) for _ in runners]
     for round_ in range(_ROUNDS):
         for runner, trial in zip(runners, trials, strict=True):
-            for index, step in enumerate(_steps(runner, tokens)):
+            work = {name: partial(runner.run, step) for name, step in _steps(runner, tokens).items()}
+            if round_ < _IMAGE_ROUNDS and (tile := runner.sample_tile()):
+                work["image"] = partial(runner.encode, tile)
+            for name, run in work.items():
                 began = monotonic()
-                logits = runner.run(step)
-                trial.seconds[index] = min(trial.seconds[index], monotonic() - began)
-                trial.logits += [] if round_ else [logits.copy()]
-    # The lone decode is judged with the batch, since a single row can rightly go to another expert.
-    return [replace(trial, logits=[trial.logits[0], np.vstack(trial.logits[1:])]) for trial in trials]
+                result = run()
+                trial.seconds[name] = min(trial.seconds.get(name, math.inf), monotonic() - began)
+                trial.results.setdefault(name, result.copy())
+    for trial in trials:  # a single row can rightly go to another expert, so it is not judged alone
+        trial.results["batch"] = np.vstack([trial.results["batch"], trial.results.pop("decode")])
+    return trials
 
 
-def _steps(runner: PagedRunner, tokens: list[int]) -> list[list[Chunk]]:
-    """A prefill that crosses a block, a lone decode, and a batch. The last variant is an adapter, if there is any."""
+def _steps(runner: PagedRunner, tokens: list[int]) -> dict[str, list[Chunk]]:
+    """The prefill crosses a block. The last variant is an adapter, if there is any."""
     variant, tables, end = runner.variants[-1], tables_for(runner, [_BATCH + 1, _BATCH]), len(tokens) - 2
     first = [Chunk([tokens[block]], 0, tables_for(runner, [block]), 1, variant=variant) for block in range(_BATCH - 1)]
-    return [
-        [Chunk(tokens[:end], 0, tables, 5, variant=variant)],
-        [Chunk(tokens[end : end + 1], end, tables, 1, variant=variant)],
-        [*first, Chunk(tokens[-1:], end + 1, tables, 1, variant=variant)],
-    ]
+    return {
+        "prefill": [Chunk(tokens[:end], 0, tables, 5, variant=variant)],
+        "decode": [Chunk(tokens[end : end + 1], end, tables, 1, variant=variant)],
+        "batch": [*first, Chunk(tokens[-1:], end + 1, tables, 1, variant=variant)],
+    }

@@ -19,6 +19,7 @@ from vinotap_service.models.runtime.kernels.weights import Weights, weights_of
 NATIVE_CACHE = "native_cache"  # the input that holds keys and values for all native attention, as [blocks, bytes]
 SAMPLE_TOKENS = 251  # a prime, which no other axis is likely to have
 
+_PAGED = "PagedAttentionExtension"
 _PAGE_HALVES = 2048
 
 Key = tuple[int, int]  # of a node's output
@@ -67,7 +68,7 @@ class _Fusion:
             for source in map(_key, self._sources(node))
             if region_of.get(source[0]) != region_of.get(node.get_instance_id())
         }
-        attentions = [node for region in regions for node in region if self._match(node).attention]
+        attentions = [node for region in regions for node in region if node.get_type_name() == _PAGED]
         self._share_cache(attentions)
         for region in regions:
             self._replace(region, exported)
@@ -129,7 +130,7 @@ class _Fusion:
         steps.outputs = list(dict.fromkeys(rows[_key(value)] for value in leaving))
         inputs = [self._replacements.get(_key(value), value) for value in inputs]
         inputs[0] = _reshaped(inputs[0], [-1, steps.inputs[0].width])
-        if any(step.attention for step in steps.steps):
+        if any(node.get_type_name() == _PAGED for node in region):
             steps.block_halves, inputs = self._block_halves, inputs + self._paging
         fused = self._library.node(steps, inputs)
         for value in leaving:

@@ -88,6 +88,7 @@ def _encode(step: Step, result: tuple[int, ...], operands: tuple[tuple[int, ...]
     elif step.result.group:
         record.matrix = records.MatrixRecord(inputs=step.result.width, group=step.result.group)
     elif own := step.attention:
-        record.heads = records.HeadsRecord(step.result.width // own.head_size, own.key_heads, own.head_size, own.scale)
+        queries = step.result.width // own.head_size
+        record.heads = records.HeadsRecord(queries, own.key_heads, own.head_size, own.scale, own.is_paged)
         record.cache_offset = own.cache_offset
     return bytes(record)

@@ -37,7 +37,9 @@ class Patterns:
             "Add": [self._rotation, self._elementwise],
             "Multiply": [self._rms_norm, self._elementwise],
             **{name: [self._activation] for name in ("Swish", "Gelu")},
-            **{name: [self._view] for name in ("Reshape", "Transpose", "Squeeze", "Unsqueeze")},
+            **{name: [self._view] for name in ("Reshape", "Squeeze", "Unsqueeze")},
+            "Transpose": [self._view, self._full_attention],
+            "MVN": [self._layer_norm],
         }
 
     def match(self, node: ov.Node) -> Match | None:
@@ -114,6 +116,11 @@ class Patterns:
             return None
         return Match(Kind.RMS_NORM, (values,), size, epsilon.item())
 
+    def _layer_norm(self, node: ov.Node) -> Match | None:
+        (values, axis), size, about = node.input_values(), self.row_shape(node.output(0))[-1], node.get_attributes()
+        is_usual = about["normalize_variance"] and about["eps_mode"] == "INSIDE_SQRT" and _is_last_axis(axis, values)
+        return Match(Kind.LAYER_NORM, (values,), size, about["eps"]) if is_usual and size % _LANES == 0 else None
+
     def _rotation(self, node: ov.Node) -> Match | None:
         """x * cos + concat(-x[half:], x[:half]) * sin"""
         straight, turned = (_inputs(one, "Multiply") for one in node.input_values())
@@ -155,6 +162,20 @@ class Patterns:
             return None
         attention = Attention(heads, size, scale.item() if scale.size else size**-0.5)
         return Match(Kind.ATTENTION, tuple(inputs[:3]), attention=attention)
+
+    def _full_attention(self, node: ov.Node) -> Match | None:
+        """Without a mask, from the transpositions that put the heads first to the one that puts them back."""
+        shape, inner = self.row_shape(node.output(0)), node.input_value(0)
+        inputs = _inputs(inner, "ScaledDotProductAttention")
+        if len(inputs) != 5 or not _is(inputs[3], 0) or inner.get_node().get_attributes()["causal"]:
+            return None
+        swaps, scale = [node.input_values(), *(_inputs(one, "Transpose") for one in inputs[:3])], _constant(inputs[4])
+        if scale is None or not all(one and np.array_equal(_constant(one[1]), [0, 2, 1, 3]) for one in swaps):  # type: ignore[arg-type]
+            return None
+        sources = tuple(one[0] for one in swaps[1:])
+        if len(shape) != 2 or shape[1] % 32 or any(self.row_shape(one) != shape for one in sources):
+            return None
+        return Match(Kind.ATTENTION, sources, attention=Attention(shape[0], shape[1], scale.item(), is_paged=False))
 
 
 def _without_leading_ones(shape: list[int]) -> list[int]:

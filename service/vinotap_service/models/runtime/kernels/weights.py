@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import openvino as ov
@@ -61,13 +62,13 @@ def weights_of(product: ov.Node) -> Weights | None:
         return None
     per_group = [*stored[:-2], 1, stored[-1]] if transposed else [*stored[:-1], 1]
 
-    def by_output(values: NDArray[np.generic]) -> NDArray[np.generic]:
+    def by_output(values: NDArray[Any]) -> NDArray[Any]:
         spread = np.broadcast_to(values, per_group)
         return spread.reshape(-1, outputs).T if transposed else spread.reshape(outputs, -1)
 
     try:
         own_scales = by_output(scales.get_data() if scales.get_element_type() != ov.Type.bf16 else _floats(scales))
-        own_zeros = by_output(_unsigned(zeros) if zeros else np.uint8(shift))
+        own_zeros = by_output(_unsigned(zeros) if zeros else np.array(shift, np.uint8))
     except ValueError:  # they vary along the inputs within a group
         return None
     codes = node.get_data().view(np.uint8)

@@ -1,4 +1,4 @@
-// Causal attention over a paged cache of halves. A token's result does not depend on what shares its step.
+// Attention over a paged cache of halves. A token's result does not depend on what shares its step.
 //
 // In each block, a key head has its keys as [head size][32 tokens] and then its values as [32 tokens][head size].
 // So both products are the same small kernel, and neither needs a sum across lanes.
@@ -18,6 +18,9 @@ constexpr int kQueryRows = VECTOR_BITS == 512 ? 12 : 3;  // their sums take thre
 struct Heads {
     int32_t queries, keys, size;  // the size is a multiple of 32
     float scale;
+    int32_t is_causal;
+
+    int64_t block_halves() const { return 2 * kBlock * size; }  // of one key head
 };
 
 // One sequence's share of a step, as one key head of one layer sees it.
@@ -94,7 +97,7 @@ inline float soften(Floats* scores, int block_stride, int blocks, int length) {
 template <int kRows>
 void attend(const Heads& heads, const Span& span, int head, int first, const float* queries, float* results) {
     const int sharing = heads.queries / heads.keys, parts = heads.size / kBlock;
-    const auto length_of = [&](int row) { return span.past + (first + row) / sharing + 1; };
+    const auto length_of = [&](int row) { return span.past + (heads.is_causal ? (first + row) / sharing + 1 : span.rows); };
     const auto offset_of = [&](int row) {
         const int64_t token = span.first_row + (first + row) / sharing;
         return (token * heads.queries + head * sharing + (first + row) % sharing) * heads.size;

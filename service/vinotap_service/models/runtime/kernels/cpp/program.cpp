@@ -2,6 +2,7 @@
 #include "program.h"
 
 #include <memory>
+#include <numeric>
 
 #include "attention.h"
 #include "linear.h"
@@ -12,7 +13,7 @@ namespace vinotap {
 namespace {
 
 // These records have their twins in steps.py.
-enum class Kind : int32_t { kLinear, kAttention, kQuantize, kAdd, kMultiply, kSwish, kGelu, kRmsNorm, kRotate };
+enum class Kind : int32_t { kLinear, kAttention, kQuantize, kAdd, kMultiply, kSwish, kGelu, kRmsNorm, kLayerNorm, kRotate };
 enum class Home : int32_t { kTensor, kScratch, kProgram };
 
 struct Operand {
@@ -98,6 +99,9 @@ private:
                 return gelu(to, values, first.width);
             case Kind::kRmsNorm:
                 return rms_norm(to, values, first.width, step.size, step.epsilon);
+            case Kind::kLayerNorm:
+                centre(to, values, first.width, step.size);
+                return rms_norm(to, to, first.width, step.size, step.epsilon);
             default:
                 return rotate(to, values, first.width, second.width, address(second, row), address(third, row));
         }
@@ -114,8 +118,14 @@ private:
 
     void add_attention(const Step& step) {
         const Heads& heads = step.heads;
-        int spans = 0;
-        while (paging<int32_t>(2)[spans] < rows_) ++spans;
+        int spans = 1;
+        if (heads.is_causal) {
+            while (paging<int32_t>(2)[spans] < rows_) ++spans;
+        } else {
+            own_blocks_.resize(ceil_div(rows_, kBlock));
+            std::iota(own_blocks_.begin(), own_blocks_.end(), 0);
+            own_cache_.resize(std::max(own_cache_.size(), own_blocks_.size() * heads.keys * heads.block_halves()));
+        }
         const auto write = [this, &step](int item) {
             const int head = item % step.heads.keys;
             const Span span = span_of(step, item / step.heads.keys, head);
@@ -150,9 +160,13 @@ private:
         return static_cast<T*>(tensors_[header_.first_paging_tensor + index]);
     }
 
-    Span span_of(const Step& step, int index, int head) const {
+    Span span_of(const Step& step, int index, int head) {
+        const int64_t halves = step.heads.block_halves();
+        if (!step.heads.is_causal) {
+            return {0, int(rows_), 0, own_blocks_.data(), own_cache_.data() + head * own_blocks_.size() * halves, halves};
+        }
         const int32_t *begins = paging<int32_t>(2) + index, *blocks = paging<int32_t>(3) + paging<int32_t>(4)[index];
-        Half* cache = paging<Half>(0) + step.cache_offset + head * 2 * kBlock * step.heads.size;
+        Half* cache = paging<Half>(0) + step.cache_offset + head * halves;
         return {begins[0], begins[1] - begins[0], paging<int32_t>(1)[index], blocks, cache, header_.block_stride};
     }
 
@@ -163,6 +177,9 @@ private:
     const std::unique_ptr<Floats[]> scratch_;
     const int threads_ = tbb::this_task_arena::max_concurrency();  // OpenVINO's own, when it is the caller
     std::vector<Stage> stages_;
+    // Attention that is not causal, as in an image encoder, takes all rows as one sequence with a cache for this run.
+    std::vector<Half> own_cache_;
+    std::vector<int32_t> own_blocks_;
 };
 
 }  // namespace

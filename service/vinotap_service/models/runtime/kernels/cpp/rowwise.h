@@ -44,6 +44,16 @@ inline void rms_norm(float* to, const float* values, int width, int size, float 
     }
 }
 
+// Each run of `size` values gets a mean of 0.
+inline void centre(float* to, const float* values, int width, int size) {
+    for (int start = 0; start < width; start += size) {
+        Floats sums = {};
+        for (int at = start; at < start + size; at += kLanes) sums += load<Floats>(values + at);
+        const float mean = sum_of(sums) / size;
+        for (int at = start; at < start + size; at += kLanes) store(to + at, load<Floats>(values + at) - mean);
+    }
+}
+
 // Rotary position embedding: each head of `size` values has its first half turned against its second.
 inline void rotate(float* to, const float* values, int width, int size, const float* cosines, const float* sines) {
     for (int start = 0; start < width; start += size) {
