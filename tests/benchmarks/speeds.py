@@ -55,9 +55,11 @@ def chat(field, rounds):
 
 
 def misses(field, rounds):
-    def workload_of(index):
+    """Greedy nonsense in which no token may recur. A high temperature would not do: the draft shares its noise."""
+
+    def workload_of(_):
         measure = writing([random_tokens(16)], 64)
-        return lambda contender: measure(Using(contender, temperature=2, seed=index))
+        return lambda contender: measure(Using(contender, repetition_penalty=10))
 
     contenders = {DRAFTING: field.drafting, OURS: field.plain}
     compare(race(f"{field.heading}: text that cannot be guessed", contenders, workload_of, rounds), DRAFTING, [OURS])

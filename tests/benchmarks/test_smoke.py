@@ -25,6 +25,7 @@ def test_races_are_saved_and_drawn(tiny_export, tmp_path):
         )
         speeds.one_stream(field, 2, new_tokens=4)
         speeds.chat(field, 1)
+        speeds.misses(field, 1)
         speeds.prompt(field, 1)
         speeds.many_streams(field, 1, 16)
         assert "on CPU" in ours.instructions
