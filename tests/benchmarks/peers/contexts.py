@@ -1,4 +1,4 @@
-"""llama.cpp's C API at its default settings, as far as the scripts beside this one need it."""
+"""llama.cpp's C API, as far as the scripts beside this one need it."""
 
 import ctypes
 import os
@@ -25,9 +25,11 @@ def instructions():
 class Context:
     """A KV cache for some streams, and the tokens that it holds."""
 
-    def __init__(self, model, streams, length):
+    def __init__(self, model, streams, length, flash_attention=True):
         settings = llama.llama_context_default_params()
         settings.n_seq_max, settings.n_ctx, settings.n_batch = streams, streams * length, _BATCH
+        if not flash_attention:
+            settings.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
         settings.n_threads = settings.n_threads_batch = len(os.sched_getaffinity(0))
         self._context = llama.llama_init_from_model(model, settings)
         self._batch = llama.llama_batch_init(_BATCH, 0, 1)

@@ -10,13 +10,14 @@ from wire import serve
 GUESSES = 3  # the default of llama.cpp's own speculative decoding
 
 model, *draft_model = map(load, sys.argv[1:])
-# One context for 16 streams of the longest length would take over 12 GB.
-lone, batched = Context(model, 1, 4352), Context(model, 16, 256)
+lone, batched = Context(model, 1, 1024), Context(model, 16, 256)
+# Flash attention, the default, is level on short contexts, and decodes several times slower on long ones.
+long = Context(model, 1, 4352, flash_attention=False)
 drafter = Context(*draft_model, 1, 1024) if draft_model else None
 
 
-def decode(sequences):
-    logits = (lone if len(sequences) == 1 else batched).run(sequences)
+def decode(context, sequences):
+    logits = context.run(sequences)
     for sequence, token in zip(sequences, logits.argmax(1).tolist(), strict=True):
         sequence.append(token)
 
@@ -32,18 +33,19 @@ def speculate(sequence, room):
 
 def generate(prompts, new_tokens, on_token, draft=False, kv_file=None):
     """`kv_file` keeps the KV cache of a long prompt from one run to the next."""
+    context = batched if len(prompts) > 1 else long if len(prompts[0]) + new_tokens > 1024 else lone
     if saved := kv_file and Path(kv_file).exists():
-        lone.restore(kv_file)
+        context.restore(kv_file)
     sequences = [list(prompt) for prompt in prompts]
-    decode(sequences)
+    decode(context, sequences)
     if kv_file and not saved:
-        lone.save(kv_file)
+        context.save(kv_file)
     on_token()
     while room := len(prompts[0]) + new_tokens - len(sequences[0]):
         if draft:
             speculate(*sequences, room)
         else:
-            decode(sequences)
+            decode(context, sequences)
     return [sequence[len(prompt) :] for sequence, prompt in zip(sequences, prompts, strict=True)]
 
 
