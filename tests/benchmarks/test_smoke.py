@@ -16,9 +16,9 @@ from tests.support.servers import Server
 
 def test_races_are_saved_and_drawn(tiny_export, tmp_path):
     with Server(tiny_export) as server, Peer("optimum", tiny_export) as optimum:
-        ours, by_grpc = Gateway(server), Grpc(server)
+        by_grpc = Grpc(server)
         stand_in = SimpleNamespace(run=lambda *work, draft=False: by_grpc.run(*work))
-        servers = dict.fromkeys(("plain", "drafting", "on_openvino"), ours)
+        servers = {name: Gateway(server) for name in ("plain", "drafting", "on_openvino")}
         peers = {LLAMA_CPP: stand_in, "optimum-intel": optimum}
         field = SimpleNamespace(
             model=TEXT_MODEL, heading="tiny", llama_cpp=stand_in, peers=peers, weight_bytes=1e6, **servers
@@ -28,7 +28,7 @@ def test_races_are_saved_and_drawn(tiny_export, tmp_path):
         speeds.misses(field, 1)
         speeds.prompt(field, 1)
         speeds.many_streams(field, 1, 16)
-        assert "on CPU" in ours.instructions
+        assert "on CPU" in field.plain.instructions
     assert not chart.can_draw(report.save(tmp_path / "results.json"), ["tiny"])
     distance.show_distances("tiny", {OURS: (1e6, 0.1, 1.01), LLAMA_CPP: (2e6, 0.25, 1.02)})
 
