@@ -8,6 +8,7 @@ import jinja2
 from vinotap_service.chat.jinja import compile_template
 from vinotap_service.config.schema import ModelSettings
 from vinotap_service.errors import StartupError, gist
+from vinotap_service.models.store.drafts import prepare_draft
 from vinotap_service.models.store.files import ModelFiles, read_tokenizer
 from vinotap_service.models.store.preparation import Report, prepare
 from vinotap_service.models.store.quantization import calibration_text, wants_gptq
@@ -27,6 +28,8 @@ def fetch(settings: ModelSettings, report: Report) -> ModelFiles:
     wanted, options = list(settings.ranks.ranks), settings.options
     if options.calibration and not (wanted or wants_gptq(options)):
         raise StartupError("--calibration is for GPTQ and for ranks; set --weights int4 without rtn, or set --ranks.")
+    if options.draft_model and not settings.serving.speculation:
+        raise StartupError("--draft-model is for speculative decoding; leave it out, or set --speculation true.")
     text = calibration_text(options)
     template = settings.chat.chat_template and read_template(settings.chat.chat_template)
     sources, cache_dir = settings.adapters.adapter, options.cache_dir
@@ -34,6 +37,8 @@ def fetch(settings: ModelSettings, report: Report) -> ModelFiles:
     folder = prepare(options, report)
     tokenizer = read_tokenizer(folder, cache_dir)
     files = ModelFiles(folder, replace(tokenizer, chat_template=template or tokenizer.chat_template), adapters=adapters)
+    if options.draft_model:
+        files = replace(files, draft=prepare_draft(options, tokenizer, report))
     if not wanted:
         return files
     from vinotap_service.host.calibration import build_missing_ranks  # it imports OpenVINO

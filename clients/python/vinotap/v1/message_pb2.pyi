@@ -60,7 +60,7 @@ class _ImageDetailEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ImageDeta
     IMAGE_DETAIL_UNSPECIFIED: _ImageDetail.ValueType  # 0
     """The same as IMAGE_DETAIL_AUTO."""
     IMAGE_DETAIL_AUTO: _ImageDetail.ValueType  # 1
-    """As many tiles as the picture's own pixels fill, and no more than IMAGE_DETAIL_HIGH."""
+    """As many tiles as the picture's own pixels fill, or more for small print, and no more than IMAGE_DETAIL_HIGH."""
     IMAGE_DETAIL_LOW: _ImageDetail.ValueType  # 2
     """One tile."""
     IMAGE_DETAIL_HIGH: _ImageDetail.ValueType  # 3
@@ -72,7 +72,7 @@ class ImageDetail(_ImageDetail, metaclass=_ImageDetailEnumTypeWrapper):
 IMAGE_DETAIL_UNSPECIFIED: ImageDetail.ValueType  # 0
 """The same as IMAGE_DETAIL_AUTO."""
 IMAGE_DETAIL_AUTO: ImageDetail.ValueType  # 1
-"""As many tiles as the picture's own pixels fill, and no more than IMAGE_DETAIL_HIGH."""
+"""As many tiles as the picture's own pixels fill, or more for small print, and no more than IMAGE_DETAIL_HIGH."""
 IMAGE_DETAIL_LOW: ImageDetail.ValueType  # 2
 """One tile."""
 IMAGE_DETAIL_HIGH: ImageDetail.ValueType  # 3

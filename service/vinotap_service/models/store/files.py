@@ -34,22 +34,29 @@ class ModelFiles:
     variants: dict[str, Path] = field(default_factory=dict)  # the graph of each
     rank_figures: dict[int, dict[str, float]] = field(default_factory=dict)
     adapters: dict[str, Path] = field(default_factory=dict)  # the folder of each
+    draft: ModelFolder | None = None
 
     @property
     def weight_bytes(self) -> int:
-        graphs = [*self.folder.files("openvino_*model.xml"), *self.variants.values()]
+        folders = filter(None, (self.folder, self.draft))
+        graphs = [*(graph for one in folders for graph in one.files("openvino_*model.xml")), *self.variants.values()]
         adapters = [file for folder in self.adapters.values() for file in folder.glob("adapter_model.safetensors")]
         files = [*(graph.with_suffix(".bin") for graph in graphs), *adapters]
         return sum(file.stat().st_size for file in files if file.exists())
 
     def estimated_bytes(self, options: ModelOptions) -> int:
         """Until it has been loaded once. Up to 512 MiB of weights are held three times, for quicker steps."""
-        config, tokens = self.folder.text_config, min(self.folder.context_length(options.max_context), 32_768)
-        heads = config.get("num_attention_heads", 1)
-        head_size = config.get("head_dim") or config.get("hidden_size", 0) // heads
-        token_bytes = 4 * config.get("num_hidden_layers", 0) * (config.get("num_key_value_heads") or heads) * head_size
-        cache = options.kv_cache_mb * MIB if options.kv_cache_mb else max(tokens * token_bytes, 256 * MIB)
-        return int(self.weight_bytes + 2 * min(self.weight_bytes, 512 * MIB) + cache + 150 * MIB)
+        cache = options.kv_cache_mb * MIB if options.kv_cache_mb else _usual_cache_bytes(self.folder, options)
+        cache += _usual_cache_bytes(self.draft, options) if self.draft else 0
+        return self.weight_bytes + 2 * min(self.weight_bytes, 512 * MIB) + cache + 150 * MIB
+
+
+def _usual_cache_bytes(folder: ModelFolder, options: ModelOptions) -> int:
+    config, tokens = folder.text_config, min(folder.context_length(options.max_context), 32_768)
+    heads = config.get("num_attention_heads", 1)
+    head_size = config.get("head_dim") or config.get("hidden_size", 0) // heads
+    token_bytes = 4 * config.get("num_hidden_layers", 0) * (config.get("num_key_value_heads") or heads) * head_size
+    return int(max(tokens * token_bytes, 256 * MIB))
 
 
 def read_tokenizer(folder: ModelFolder, cache_dir: Path) -> TokenizerSpec:

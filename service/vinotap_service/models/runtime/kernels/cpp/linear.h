@@ -49,12 +49,17 @@ struct Prefetcher {
     uintptr_t address;
     int pace;  // bytes for each vector of weights that is read
 
-    template <int kVectors>
+    // By two vectors.
     ALWAYS_INLINE void advance() {
-        UNROLLED for (int line = 0; line < kVectors * kVectorBytes / kCacheLine; ++line) {
-            __builtin_prefetch(reinterpret_cast<const void*>(address + line * kCacheLine));
+        UNROLLED for (int at = 0; at < 2 * kVectorBytes; at += kCacheLine) {
+            __builtin_prefetch(reinterpret_cast<const void*>(address + at));
         }
-        address += kVectors * pace;
+        address += 2 * pace;
+    }
+
+    ALWAYS_INLINE void advance_by_less(int bytes) {
+        advance();
+        address -= pace * (2 * kVectorBytes - bytes) / kVectorBytes;
     }
 };
 
@@ -66,11 +71,11 @@ ALWAYS_INLINE void accumulate(Ints (&sums)[kRows][2], const uint8_t* weights, co
         Ints halves[2] = {load<Ints>(weights)};
         if constexpr (kBits == 8) {
             halves[1] = load<Ints>(weights + kVectorBytes);
-            ahead.advance<2>();
+            ahead.advance();
         } else {
             halves[1] = halves[0] >> 4 & 0x0F0F0F0F;
             halves[0] &= 0x0F0F0F0F;
-            if (step % 2) ahead.advance<2>();
+            if (step % 2) ahead.advance();
         }
         UNROLLED for (int row = 0; row < kRows; ++row) {
             const Ints four = splat(load<int32_t>(codes + row * sizeof(Quantized) + 4 * step));
@@ -83,7 +88,7 @@ ALWAYS_INLINE void accumulate(Ints (&sums)[kRows][2], const uint8_t* weights, co
                     asm("" : "+v"(narrow[row][half]));  // or GCC reorders the additions, and runs out of registers
                     if (step == 7) sums[row][half] += pair_sums(narrow[row][half]);
                 } else {
-                    sums[row][half] += pair_sums(pair_products(magnitudes(halves[half]), with_signs(four, halves[half])));
+                    sums[row][half] += pair_sums(pair_products(magnitudes(halves[half]), four ^ Ints(Bytes(halves[half]) < 0)));
                     asm("" : "+v"(sums[row][half]));
                 }
 #endif
@@ -92,33 +97,39 @@ ALWAYS_INLINE void accumulate(Ints (&sums)[kRows][2], const uint8_t* weights, co
     }
 }
 
-template <int kBits, int kRows>
-void multiply_tile(const Matrix& matrix, const uint8_t* weights, const Quantized* rows, Prefetcher& prefetcher,
-                   Floats (*__restrict totals)[2]) {
+template <int kBits, int kGroup, int kRows>
+void multiply_tile(int groups, const uint8_t* weights, const Quantized* rows, Prefetcher& prefetcher, Floats (*totals)[2]) {
     Prefetcher ahead = prefetcher;
     float negated_sums[kRows] = {};
-    for (int group = matrix.groups(); group; --group, rows += kTileRows) {
+    for (; groups; --groups, rows += kTileRows) {
+        asm("" ::: "memory");  // keeps the totals in memory, and the registers free for the sums
         Ints sums[kRows][2] = {};
-        for (int at = 0; at < matrix.group; at += 32, weights += kPanel * 32 * kBits / 8) {
+        if constexpr (kBits == 8 && kHasSignedCodes) {
+            UNROLLED for (auto& row : sums) row[0] = load_shorts(weights), row[1] = load_shorts(weights + 2 * kLanes);
+            weights += kCorrectionBytes * kPanel;
+            ahead.advance_by_less(kCorrectionBytes * kPanel);
+        }
+        UNROLLED for (int at = 0; at < kGroup; at += 32, weights += kPanel * 32 * kBits / 8) {
             accumulate<kBits>(sums, weights, rows->codes + at, ahead);
         }
         UNROLLED for (int half = 0; half < 2; ++half) {
-            UNROLLED for (int row = 0; row < kRows; ++row) {
-                const Floats products = to_floats(sums[row][half]), scale = splat(rows[row].scale);
-                if constexpr (kBits == 4) {
-                    const Floats zeros = load_bytes(weights + 2 * kPanel + half * kLanes);
-                    const Floats centred = fma(products, scale, zeros * rows[row].negated_sum);
-                    totals[row][half] = fma(centred, load_halves(weights + 2 * half * kLanes), totals[row][half]);
-                } else {
-                    totals[row][half] = fma(products, scale, totals[row][half]);
+            if constexpr (kBits == 4) {
+                const Floats scales = load_halves(weights + 2 * half * kLanes);
+                const Floats zeros = load_bytes(weights + 2 * kPanel + half * kLanes);
+                UNROLLED for (int row = 0; row < kRows; ++row) {
+                    const Floats centred = fma(to_floats(sums[row][half]), splat(rows[row].scale), zeros * rows[row].negated_sum);
+                    totals[row][half] = fma(centred, scales, totals[row][half]);
+                }
+            } else {
+                UNROLLED for (int row = 0; row < kRows; ++row) {
+                    totals[row][half] = fma(to_floats(sums[row][half]), splat(rows[row].scale), totals[row][half]);
                     if (half) negated_sums[row] += rows[row].negated_sum;
                 }
             }
         }
         if constexpr (kBits == 4) {
             weights += 3 * kPanel;
-            ahead.advance<2>();
-            ahead.address -= ahead.pace / 2;  // the scales and zero points are a vector and a half
+            ahead.advance_by_less(3 * kPanel);
         }
     }
     for (int row = 0; kBits == 8 && row < kRows; ++row) {
@@ -143,8 +154,8 @@ inline void multiply_panel(const Matrix& matrix, const uint8_t* packed, int pane
         const int height = std::min<int64_t>(kTileRows, count - first);
         with_constant<kTileRows>(height, [&](auto constant) {
             Floats totals[constant][2] = {};
-            const auto multiply = matrix.bits == 4 ? multiply_tile<4, constant> : multiply_tile<8, constant>;
-            multiply(matrix, weights, first_group(rows, first, matrix.groups()), ahead, totals);
+            const auto multiply = matrix.bits == 8 ? multiply_tile<8, 64, constant> : matrix.group == 64 ? multiply_tile<4, 64, constant> : multiply_tile<4, 32, constant>;
+            multiply(matrix.groups(), weights, first_group(rows, first, matrix.groups()), ahead, totals);
             for (int row = 0; row < constant; ++row) {
                 float* to = results + (first + row) * matrix.outputs + panel * kPanel;
                 if (columns == kPanel) {

@@ -2,6 +2,7 @@
 //
 // A panel is two vectors of outputs. A lane holds four consecutive inputs of one output, as the dot product wants.
 //   int8: for every four inputs, two vectors of codes. Then each output's scale and zero point, as floats.
+//         Without VNNI, each group of inputs starts with a 16-bit correction for each output.
 //   int4: for every four inputs, one vector, whose high nibbles are the second half of the outputs.
 //         After each group of inputs, its scales as halves and its zero points as bytes.
 #pragma once
@@ -14,15 +15,21 @@ namespace vinotap {
 
 constexpr int kPanel = 2 * kLanes;
 
+// Without VNNI, the products of unsigned 8-bit codes would saturate. So codes are signed, and their magnitudes multiply
+// the activations, inverted where a code is negative. Inverting is cheaper than negating, and gives one less. That
+// leaves a group's sum short by the magnitudes of its negative codes, which is its correction.
+constexpr bool kHasSignedCodes = !HAS_VNNI;
+constexpr int kCorrectionBytes = 2 * kHasSignedCodes;
+
 struct Matrix {
     int32_t bits;
     int32_t outputs, inputs;  // with 4 bits, `inputs` is a multiple of `group`
-    int32_t group;            // how many inputs share a scale: 32 or 64
+    int32_t group;            // how many activations share a scale: 64, or with 4 bits also 32
 
     int groups() const { return ceil_div(inputs, group); }
     int panels() const { return ceil_div(outputs, kPanel); }
     int64_t panel_bytes() const {
-        return kPanel * (bits == 4 ? int64_t(groups()) * (group / 2 + 3) : int64_t(groups()) * group + 8);
+        return kPanel * (bits == 4 ? int64_t(groups()) * (group / 2 + 3) : int64_t(groups()) * (group + kCorrectionBytes) + 8);
     }
 };
 
@@ -34,27 +41,25 @@ struct Compressed {
     int32_t is_signed;     // signed codes are shifted to unsigned ones, which `zeros` must allow for
 };
 
-// Without VNNI, the products of unsigned 8-bit codes would saturate, so they are stored as signed ones.
-constexpr int kStoredOffset = HAS_VNNI ? 0 : 128;
-
 inline void pack_int8(const Matrix& matrix, const Compressed& source, int first, int count, uint8_t* to) {
-    const uint32_t flip = (source.is_signed != 0) != (kStoredOffset != 0) ? 0x80808080 : 0;
-    for (int input = 0; input < matrix.inputs; input += 4) {
+    const uint32_t flip = (source.is_signed != 0) != kHasSignedCodes ? 0x80808080 : 0;
+    for (int start = 0; start < matrix.inputs; start += matrix.group, to += kPanel * (kCorrectionBytes + matrix.group)) {
+        const int size = std::min(matrix.group, matrix.inputs - start);
         for (int lane = 0; lane < count; ++lane) {
-            const uint8_t* from = source.codes + int64_t(first + lane) * matrix.inputs + input;
-            uint32_t codes = 0;
-            if (input + 4 <= matrix.inputs) {
-                codes = load<uint32_t>(from);
-            } else {
-                std::memcpy(&codes, from, matrix.inputs - input);
+            const uint8_t* from = source.codes + int64_t(first + lane) * matrix.inputs + start;
+            uint8_t padded[64];
+            if (size < 64) from = static_cast<uint8_t*>(std::memcpy(std::memset(padded, 0, 64), from, size));
+            int16_t correction = 0;
+            UNROLLED for (int at = 0; at < 64; at += 4) store(to + kPanel * (kCorrectionBytes + at) + 4 * lane, load<uint32_t>(from + at) ^ flip);
+            if constexpr (kHasSignedCodes) {
+                for (int at = 0; at < 64; ++at) correction -= std::min<int8_t>(from[at] ^ flip, 0);
+                store(to + 2 * lane, correction);
             }
-            store(to + int64_t(input) * kPanel + 4 * lane, codes ^ flip);
         }
     }
-    to += matrix.panel_bytes() - 8 * kPanel;
     for (int lane = 0; lane < count; ++lane) {
         store(to + 4 * lane, source.scales[first + lane]);
-        store(to + 4 * (kPanel + lane), float(source.zeros[first + lane] - kStoredOffset));
+        store(to + 4 * (kPanel + lane), float(source.zeros[first + lane] - 128 * kHasSignedCodes));
     }
 }
 

@@ -38,6 +38,7 @@ constexpr int kVectorBytes = VECTOR_BITS / 8, kLanes = kVectorBytes / 4, kCacheL
 using Floats = float __attribute__((vector_size(kVectorBytes)));
 using Ints = int32_t __attribute__((vector_size(kVectorBytes)));  // also holds four bytes in each lane
 using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
+using Bytes = int8_t __attribute__((vector_size(kVectorBytes)));
 using Half = uint16_t;
 
 template <class T>
@@ -61,16 +62,15 @@ ALWAYS_INLINE Ints to_nearest(Floats values) { return Ints(INTRINSIC(cvtps_epi32
 #if VECTOR_BITS == 512
 constexpr Ints kLaneNumbers = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
+ALWAYS_INLINE Ints load_shorts(const void* from) { return Ints(_mm512_cvtepi16_epi32(load<__m256i>(from))); }
 ALWAYS_INLINE Floats load_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 ALWAYS_INLINE Floats load_bytes(const void* from) { return to_floats(Ints(_mm512_cvtepu8_epi32(load<__m128i>(from)))); }
 ALWAYS_INLINE void store_bytes(void* to, Ints values) { store(to, _mm512_cvtsepi32_epi8(Raw(values))); }
 ALWAYS_INLINE Ints permute(Ints values, Ints lanes) { return Ints(_mm512_permutexvar_epi32(Raw(lanes), Raw(values))); }
-ALWAYS_INLINE Ints with_signs(Ints bytes, Ints signs) {
-    return Ints(_mm512_mask_sub_epi8(Raw(bytes), _mm512_movepi8_mask(Raw(signs)), Raw{}, Raw(bytes)));
-}
 #else
 constexpr Ints kLaneNumbers = {0, 1, 2, 3, 4, 5, 6, 7};
 
+ALWAYS_INLINE Ints load_shorts(const void* from) { return Ints(_mm256_cvtepi16_epi32(load<__m128i>(from))); }
 ALWAYS_INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 ALWAYS_INLINE Floats load_bytes(const void* from) { return to_floats(Ints(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)))); }
 ALWAYS_INLINE void store_bytes(void* to, Ints values) {
@@ -78,7 +78,6 @@ ALWAYS_INLINE void store_bytes(void* to, Ints values) {
     _mm_storeu_si64(to, _mm_packs_epi16(shorts, shorts));
 }
 ALWAYS_INLINE Ints permute(Ints values, Ints lanes) { return Ints(_mm256_permutevar8x32_epi32(Raw(values), Raw(lanes))); }
-ALWAYS_INLINE Ints with_signs(Ints bytes, Ints signs) { return Ints(_mm256_sign_epi8(Raw(bytes), Raw(signs))); }
 #endif
 
 ALWAYS_INLINE void store_halves(void* to, Floats values) {
