@@ -5,7 +5,6 @@ As a script, `python -m tests.kernels.properties LIBRARY`, it runs them all, whi
 
 import ctypes
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -166,8 +165,19 @@ def attention(library, rng):
         np.testing.assert_allclose(result, attended(layer, *own), 0, 2e-4)
         assert np.array_equal(result, again)
     assert np.isnan(cache[:, : layer.cache_offset]).all()
-    layer = replace(layer, is_paged=False)
-    np.testing.assert_allclose(one_step(library, Kind.ATTENTION, *own, attention=layer), attended(layer, *own), 0, 2e-4)
+
+
+def full_attention(library, rng):
+    """It rounds to 8 bits, which must not suffer from a large part that all keys or all values share."""
+    heads, size, count = rng.integers(1, 4), rng.choice([32, 64, 96, 128]), rng.choice([1, 2, 9, 16, 63, 65, 200])
+    layer, (queries, *stored) = (
+        Attention(heads, size, size**-0.5, is_paged=False),
+        rng.normal(size=(3, count, heads * size)),
+    )
+    shared = rng.choice([0, 100]) * rng.normal(size=heads * size)
+    result = one_step(library, Kind.ATTENTION, queries, *(one + shared for one in stored), attention=layer)
+    expected = attended(layer, queries, *stored)
+    assert np.linalg.norm(result - shared - expected) < 0.025 * np.linalg.norm(expected)
 
 
 def attended(layer, queries, *stored):
@@ -199,7 +209,7 @@ def program(library, rng):
         assert np.array_equal(result, known[value], equal_nan=True)
 
 
-PROPERTIES = linear_int8, linear_int4, elementwise, activations, norms, rotation, attention, program
+PROPERTIES = linear_int8, linear_int4, elementwise, activations, norms, rotation, attention, full_attention, program
 
 
 def check(library, holds):

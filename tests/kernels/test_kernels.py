@@ -46,4 +46,4 @@ def test_it_runs_clean_under_address_sanitizer(instructions):
     command = [sys.executable, "-m", "tests.kernels.properties", library]
     result = subprocess.run(command, env=variables, cwd=ROOT, capture_output=True, text=True)
     assert b"__asan_report_load" in library.read_bytes()
-    assert (result.returncode, result.stdout) == (0, "8 properties hold\n"), result.stderr
+    assert (result.returncode, result.stdout) == (0, f"{len(properties.PROPERTIES)} properties hold\n"), result.stderr

@@ -40,7 +40,7 @@ def compressed(export, target, **how):
 
 
 class Rounding(Compiler):
-    """Rounds the inputs of compressed products to 8 bits in plain operations, which shows the error that this causes."""
+    """Rounds the inputs of compressed products to 8 bits in plain operations, to show the error that this causes."""
 
     def compile_uncached(self, graph):
         for product in filter(weights_of, nodes_of(graph, "MatMul")):

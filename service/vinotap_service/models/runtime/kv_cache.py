@@ -1,8 +1,11 @@
 """The cache tensors of a compiled paged graph."""
 
 import math
+import mmap
+from contextlib import suppress
 from typing import TypeAlias
 
+import numpy as np
 import openvino as ov
 
 from vinotap_service.engine.cache.full_attention import FullAttentionSpec
@@ -59,6 +62,8 @@ class KvCache:
     def _new(self, port: ov.ConstOutput, spec: CacheSpec) -> Tensor:
         kind, recurrent = port.get_element_type(), isinstance(spec, RecurrentSpec)
         shape = ov.Shape([spec.block_count + recurrent, *_block_shape(port)])
+        if port.get_any_name() == NATIVE_CACHE:
+            return _in_huge_pages(list(shape))
         # On a GPU, a host tensor would be uploaded at every step.
         tensor = ov.Tensor(kind, shape) if self._gpu is None else self._gpu.create_tensor(kind, shape, {})
         if recurrent:
@@ -66,6 +71,14 @@ class KvCache:
             zeros.data[:] = 0
             zeros.copy_to(_row(tensor, spec.block_count))
         return tensor
+
+
+def _in_huge_pages(shape: list[int]) -> ov.Tensor:
+    """Attention reads one page here and one there, so with small pages it would wait for each one's address."""
+    pages = mmap.mmap(-1, math.prod(shape), mmap.MAP_PRIVATE)
+    with suppress(OSError):  # a kernel may lack them
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return ov.Tensor(np.frombuffer(pages, np.uint8).reshape(shape), shared_memory=True)
 
 
 def _block_shape(port: ov.ConstOutput) -> list[int]:

@@ -50,7 +50,7 @@ class Attention:
     key_heads: int
     head_size: int
     scale: float
-    is_paged: bool = True  # else all rows attend to each other, and nothing is kept
+    is_paged: bool = True  # else all rows attend to each other, and no query heads share a key head
     cache_offset: int = 0  # in a block, in halves
 
     @property
@@ -119,7 +119,7 @@ TENSOR, SCRATCH, PROGRAM = range(3)  # an operand's home
 
 MatrixRecord = _record("Matrix", bits=_I32, outputs=_I32, inputs=_I32, group=_I32)
 CompressedRecord = _record("Compressed", codes=_ADDRESS, scales=_ADDRESS, zeros=_ADDRESS, is_signed=_I32)
-HeadsRecord = _record("Heads", queries=_I32, keys=_I32, size=_I32, scale=_F32, is_causal=_I32)
+HeadsRecord = _record("Heads", queries=_I32, keys=_I32, size=_I32, scale=_F32, is_paged=_I32)
 OperandRecord = _record("Operand", place=_I64, home=_I32, width=_I32)
 HeaderRecord = _record("Header", steps=_I64, scratch_bytes=_I64, block_stride=_I64, first_paging_tensor=_I64)
 StepRecord = _record(

@@ -1,4 +1,4 @@
-// Attention over a paged cache of halves. A token's result does not depend on what shares its step.
+// Causal attention over a paged cache of halves. A token's result does not depend on what shares its step.
 //
 // In each block, a key head has its keys as [head size][32 tokens] and then its values as [32 tokens][head size].
 // So both products are the same small kernel, and neither needs a sum across lanes.
@@ -18,9 +18,7 @@ constexpr int kQueryRows = VECTOR_BITS == 512 ? 12 : 3;  // their sums take thre
 struct Heads {
     int32_t queries, keys, size;  // the size is a multiple of 32
     float scale;
-    int32_t is_causal;
-
-    int64_t block_halves() const { return 2 * kBlock * size; }  // of one key head
+    int32_t is_paged;
 };
 
 // One sequence's share of a step, as one key head of one layer sees it.
@@ -56,7 +54,8 @@ ALWAYS_INLINE void multiply_halves(Tile<kRows>& sums, const Tile<kRows>& left, c
                                    int depth, const Half* next) {
     Tile<kRows> tile;
     UNROLLED for (int row = 0; row < kRows; ++row) {
-        UNROLLED for (int part = 0; part < kBlockVectors; ++part) tile[row][part] = sums[row][part];
+        UNROLLED for (int part = 0; part < kBlockVectors; ++part)
+            tile[row][part] = sums[row][part];
     }
     for (int at = 0; at < depth; ++at) {
         __builtin_prefetch(next + at * kBlock);
@@ -68,9 +67,13 @@ ALWAYS_INLINE void multiply_halves(Tile<kRows>& sums, const Tile<kRows>& left, c
         }
     }
     UNROLLED for (int row = 0; row < kRows; ++row) {
-        UNROLLED for (int part = 0; part < kBlockVectors; ++part) sums[row][part] = tile[row][part];
+        UNROLLED for (int part = 0; part < kBlockVectors; ++part)
+            sums[row][part] = tile[row][part];
     }
 }
+
+// Weights that could become denormal are dropped, since arithmetic on those is slow.
+ALWAYS_INLINE Floats weight_of(Floats below_peak) { return below_peak < -60.0f ? Floats{} : exp_in_range(below_peak); }
 
 // Turns a row's first `length` scores into unnormalized weights, and the rest into zeros. Returns their sum.
 inline float soften(Floats* scores, int block_stride, int blocks, int length) {
@@ -86,8 +89,7 @@ inline float soften(Floats* scores, int block_stride, int blocks, int length) {
     for (int block = 0; block < blocks; ++block) {
         for (int part = 0; part < kBlockVectors; ++part) {
             Floats& own = scores[block * block_stride + part];
-            // Weights that would be denormal are dropped, since arithmetic on them is slow.
-            sums += own = own - peak < -60.0f ? Floats{} : exp(own - peak);
+            sums += own = weight_of(own - peak);
         }
     }
     return sum_of(sums);
@@ -97,7 +99,7 @@ inline float soften(Floats* scores, int block_stride, int blocks, int length) {
 template <int kRows>
 void attend(const Heads& heads, const Span& span, int head, int first, const float* queries, float* results) {
     const int sharing = heads.queries / heads.keys, parts = heads.size / kBlock;
-    const auto length_of = [&](int row) { return span.past + (heads.is_causal ? (first + row) / sharing + 1 : span.rows); };
+    const auto length_of = [&](int row) { return span.past + (first + row) / sharing + 1; };
     const auto offset_of = [&](int row) {
         const int64_t token = span.first_row + (first + row) / sharing;
         return (token * heads.queries + head * sharing + (first + row) % sharing) * heads.size;
@@ -118,16 +120,19 @@ void attend(const Heads& heads, const Span& span, int head, int first, const flo
     }
     for (int block = 0; block < blocks; ++block) {
         for (int part = 0, at = 0; part < parts; ++part, at += kBlock * kBlock) {
-            multiply_halves<kRows>(scores[block], scaled[part], block_at(block) + at, kBlock, kBlock, block_at(block + 1) + at);
+            multiply_halves<kRows>(scores[block], scaled[part], block_at(block) + at, kBlock, kBlock,
+                                   block_at(block + 1) + at);
         }
     }
     float totals[kRows];
-    for (int row = 0; row < kRows; ++row) totals[row] = soften(scores[0][row], kRows * kBlockVectors, blocks, length_of(row));
+    for (int row = 0; row < kRows; ++row)
+        totals[row] = soften(scores[0][row], kRows * kBlockVectors, blocks, length_of(row));
     for (int block = 0; block < blocks; ++block) {
         const Half *values = block_at(blocks + block), *next = block_at(blocks + block + 1);
         const int filled = std::min(kBlock, length - block * kBlock);  // the rest of the block may hold anything
         for (int part = 0; part < parts; ++part) {
-            multiply_halves<kRows>(mixed[part], scores[block], values + part * kBlock, heads.size, filled, next + part * kBlock * kBlock);
+            multiply_halves<kRows>(mixed[part], scores[block], values + part * kBlock, heads.size, filled,
+                                   next + part * kBlock * kBlock);
         }
     }
     for (int row = 0; row < kRows; ++row) {

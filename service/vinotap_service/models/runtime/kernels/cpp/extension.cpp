@@ -42,10 +42,12 @@ public:
         const size_t rows = inputs[0].get_size() / input_widths_[0];
         for (size_t index = 0; index < input_widths_.size(); ++index) {
             const bool fits = inputs[index].get_size() == rows * input_widths_[index];
-            OPENVINO_ASSERT(fits && inputs[index].get_element_type() == ov::element::f32, "An input is not rows of floats");
+            OPENVINO_ASSERT(fits && inputs[index].get_element_type() == ov::element::f32,
+                            "An input is not rows of floats");
         }
         std::vector<void*> tensors;
-        for (size_t index = 0; index + 1 < inputs.size(); ++index) tensors.push_back(const_cast<void*>(inputs[index].data()));
+        for (size_t index = 0; index + 1 < inputs.size(); ++index)
+            tensors.push_back(const_cast<void*>(inputs[index].data()));
         for (ov::Tensor& output : outputs) tensors.push_back(output.data());
         vinotap_run(static_cast<const uint8_t*>(inputs.back().data()), tensors.data(), rows);
         return true;

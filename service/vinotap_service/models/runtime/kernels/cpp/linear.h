@@ -6,7 +6,7 @@
 namespace vinotap {
 
 constexpr int kTileRows = VECTOR_BITS == 512 ? 8 : 4;  // their sums take half of the registers
-constexpr int kPrefetchBytes = 2048;
+constexpr int kPrefetchBytes = 4096;
 
 // One group of a row's activations.
 struct Quantized {
@@ -52,7 +52,7 @@ struct Prefetcher {
     // By two vectors.
     ALWAYS_INLINE void advance() {
         UNROLLED for (int at = 0; at < 2 * kVectorBytes; at += kCacheLine) {
-            __builtin_prefetch(reinterpret_cast<const void*>(address + at));
+            __builtin_prefetch(reinterpret_cast<const void*>(address + at), 0, kToSecondLevel);
         }
         address += 2 * pace;
     }
@@ -88,7 +88,8 @@ ALWAYS_INLINE void accumulate(Ints (&sums)[kRows][2], const uint8_t* weights, co
                     asm("" : "+v"(narrow[row][half]));  // or GCC reorders the additions, and runs out of registers
                     if (step == 7) sums[row][half] += pair_sums(narrow[row][half]);
                 } else {
-                    sums[row][half] += pair_sums(pair_products(magnitudes(halves[half]), four ^ Ints(Bytes(halves[half]) < 0)));
+                    sums[row][half] +=
+                        pair_sums(pair_products(magnitudes(halves[half]), four ^ Ints(Bytes(halves[half]) < 0)));
                     asm("" : "+v"(sums[row][half]));
                 }
 #endif
@@ -98,14 +99,16 @@ ALWAYS_INLINE void accumulate(Ints (&sums)[kRows][2], const uint8_t* weights, co
 }
 
 template <int kBits, int kGroup, int kRows>
-void multiply_tile(int groups, const uint8_t* weights, const Quantized* rows, Prefetcher& prefetcher, Floats (*totals)[2]) {
+void multiply_tile(int groups, const uint8_t* weights, const Quantized* rows, Prefetcher& prefetcher,
+                   Floats (*totals)[2]) {
     Prefetcher ahead = prefetcher;
     float negated_sums[kRows] = {};
     for (; groups; --groups, rows += kTileRows) {
         asm("" ::: "memory");  // keeps the totals in memory, and the registers free for the sums
         Ints sums[kRows][2] = {};
         if constexpr (kBits == 8 && kHasSignedCodes) {
-            UNROLLED for (auto& row : sums) row[0] = load_shorts(weights), row[1] = load_shorts(weights + 2 * kLanes);
+            UNROLLED for (auto& row : sums)
+                row[0] = load_shorts(weights), row[1] = load_shorts(weights + 2 * kLanes);
             weights += kCorrectionBytes * kPanel;
             ahead.advance_by_less(kCorrectionBytes * kPanel);
         }
@@ -117,7 +120,8 @@ void multiply_tile(int groups, const uint8_t* weights, const Quantized* rows, Pr
                 const Floats scales = load_halves(weights + 2 * half * kLanes);
                 const Floats zeros = load_bytes(weights + 2 * kPanel + half * kLanes);
                 UNROLLED for (int row = 0; row < kRows; ++row) {
-                    const Floats centred = fma(to_floats(sums[row][half]), splat(rows[row].scale), zeros * rows[row].negated_sum);
+                    const Floats centred =
+                        fma(to_floats(sums[row][half]), splat(rows[row].scale), zeros * rows[row].negated_sum);
                     totals[row][half] = fma(centred, scales, totals[row][half]);
                 }
             } else {
@@ -154,7 +158,13 @@ inline void multiply_panel(const Matrix& matrix, const uint8_t* packed, int pane
         const int height = std::min<int64_t>(kTileRows, count - first);
         with_constant<kTileRows>(height, [&](auto constant) {
             Floats totals[constant][2] = {};
-            const auto multiply = matrix.bits == 8 ? multiply_tile<8, 64, constant> : matrix.group == 64 ? multiply_tile<4, 64, constant> : multiply_tile<4, 32, constant>;
+            for (int row = 0; row < constant; ++row) {
+                const float* to = results + (first + row) * matrix.outputs + panel * kPanel;
+                for (int at = 0; at < kPanel; at += kCacheLine / 4) __builtin_prefetch(to + at, 1);
+            }
+            const auto multiply = matrix.bits == 8     ? multiply_tile<8, 64, constant>
+                                  : matrix.group == 64 ? multiply_tile<4, 64, constant>
+                                                       : multiply_tile<4, 32, constant>;
             multiply(matrix.groups(), weights, first_group(rows, first, matrix.groups()), ahead, totals);
             for (int row = 0; row < constant; ++row) {
                 float* to = results + (first + row) * matrix.outputs + panel * kPanel;

@@ -29,7 +29,8 @@ struct Matrix {
     int groups() const { return ceil_div(inputs, group); }
     int panels() const { return ceil_div(outputs, kPanel); }
     int64_t panel_bytes() const {
-        return kPanel * (bits == 4 ? int64_t(groups()) * (group / 2 + 3) : int64_t(groups()) * (group + kCorrectionBytes) + 8);
+        return kPanel *
+               (bits == 4 ? int64_t(groups()) * (group / 2 + 3) : int64_t(groups()) * (group + kCorrectionBytes) + 8);
     }
 };
 
@@ -43,14 +44,16 @@ struct Compressed {
 
 inline void pack_int8(const Matrix& matrix, const Compressed& source, int first, int count, uint8_t* to) {
     const uint32_t flip = (source.is_signed != 0) != kHasSignedCodes ? 0x80808080 : 0;
-    for (int start = 0; start < matrix.inputs; start += matrix.group, to += kPanel * (kCorrectionBytes + matrix.group)) {
+    for (int start = 0; start < matrix.inputs;
+         start += matrix.group, to += kPanel * (kCorrectionBytes + matrix.group)) {
         const int size = std::min(matrix.group, matrix.inputs - start);
         for (int lane = 0; lane < count; ++lane) {
             const uint8_t* from = source.codes + int64_t(first + lane) * matrix.inputs + start;
             uint8_t padded[64];
             if (size < 64) from = static_cast<uint8_t*>(std::memcpy(std::memset(padded, 0, 64), from, size));
             int16_t correction = 0;
-            UNROLLED for (int at = 0; at < 64; at += 4) store(to + kPanel * (kCorrectionBytes + at) + 4 * lane, load<uint32_t>(from + at) ^ flip);
+            UNROLLED for (int at = 0; at < 64; at += 4)
+                store(to + kPanel * (kCorrectionBytes + at) + 4 * lane, load<uint32_t>(from + at) ^ flip);
             if constexpr (kHasSignedCodes) {
                 for (int at = 0; at < 64; ++at) correction -= std::min<int8_t>(from[at] ^ flip, 0);
                 store(to + 2 * lane, correction);

@@ -2,9 +2,9 @@
 #include "program.h"
 
 #include <memory>
-#include <numeric>
 
 #include "attention.h"
+#include "full_attention.h"
 #include "linear.h"
 #include "rowwise.h"
 #include "stages.h"
@@ -13,7 +13,18 @@ namespace vinotap {
 namespace {
 
 // These records have their twins in steps.py.
-enum class Kind : int32_t { kLinear, kAttention, kQuantize, kAdd, kMultiply, kSwish, kGelu, kRmsNorm, kLayerNorm, kRotate };
+enum class Kind : int32_t {
+    kLinear,
+    kAttention,
+    kQuantize,
+    kAdd,
+    kMultiply,
+    kSwish,
+    kGelu,
+    kRmsNorm,
+    kLayerNorm,
+    kRotate
+};
 enum class Home : int32_t { kTensor, kScratch, kProgram };
 
 struct Operand {
@@ -58,10 +69,12 @@ public:
                 add_linear(*step, step == first || step[-1].kind != Kind::kLinear);
                 ++step;
             } else if (step->kind == Kind::kAttention) {
-                add_attention(*step++);
+                step->heads.is_paged ? add_attention(*step) : add_full_attention(*step);
+                ++step;
             } else {
                 const Step* stop = std::find_if(step, end, [](const Step& one) { return one.kind < Kind::kQuantize; });
-                stages_.push_back({int(rows_), [=](int row) { std::for_each(step, stop, [=](auto& one) { apply(one, row); }); }});
+                stages_.push_back(
+                    {int(rows_), [=](int row) { std::for_each(step, stop, [=](auto& one) { apply(one, row); }); }});
                 step = stop;
             }
         }
@@ -76,8 +89,9 @@ private:
     template <class T = float>
     T* address(const Operand& operand, int64_t row = 0) const {
         if (operand.home == Home::kProgram) return reinterpret_cast<T*>(const_cast<uint8_t*>(program_) + operand.place);
-        void* start = operand.home == Home::kTensor ? tensors_[operand.place]
-                                                    : reinterpret_cast<char*>(scratch_.get()) + operand.place * padded_rows_;
+        void* start = operand.home == Home::kTensor
+                          ? tensors_[operand.place]
+                          : reinterpret_cast<char*>(scratch_.get()) + operand.place * padded_rows_;
         return static_cast<T*>(start) + row * operand.width;
     }
 
@@ -85,7 +99,8 @@ private:
         const auto& [first, second, third] = step.operands;
         const float* values = address(first, row);
         if (step.kind == Kind::kQuantize) {
-            return quantize(step.matrix, values, first_group(address<Quantized>(step.result), row, step.matrix.groups()));
+            return quantize(step.matrix, values,
+                            first_group(address<Quantized>(step.result), row, step.matrix.groups()));
         }
         float* to = address(step.result, row);
         switch (step.kind) {
@@ -113,19 +128,14 @@ private:
             const auto* rows = address<Quantized>(step.operands[0]);
             multiply_panel(step.matrix, address<uint8_t>(step.operands[1]), panel, rows, rows_, address(step.result));
         };
-        stages_.push_back({step.matrix.panels(), work, waits, address<uint8_t>(step.operands[1]), step.matrix.panel_bytes()});
+        stages_.push_back(
+            {step.matrix.panels(), work, waits, address<uint8_t>(step.operands[1]), step.matrix.panel_bytes()});
     }
 
     void add_attention(const Step& step) {
         const Heads& heads = step.heads;
-        int spans = 1;
-        if (heads.is_causal) {
-            while (paging<int32_t>(2)[spans] < rows_) ++spans;
-        } else {
-            own_blocks_.resize(ceil_div(rows_, kBlock));
-            std::iota(own_blocks_.begin(), own_blocks_.end(), 0);
-            own_cache_.resize(std::max(own_cache_.size(), own_blocks_.size() * heads.keys * heads.block_halves()));
-        }
+        int spans = 0;
+        while (paging<int32_t>(2)[spans] < rows_) ++spans;
         const auto write = [this, &step](int item) {
             const int head = item % step.heads.keys;
             const Span span = span_of(step, item / step.heads.keys, head);
@@ -149,10 +159,28 @@ private:
             const QueryTile& tile = tiles[item];
             with_constant<kQueryRows>(tile.rows, [&](auto constant) {
                 const Span span = span_of(step, tile.span, tile.head);
-                attend<constant>(step.heads, span, tile.head, tile.first, address(step.operands[0]), address(step.result));
+                attend<constant>(step.heads, span, tile.head, tile.first, address(step.operands[0]),
+                                 address(step.result));
             });
         };
         stages_.push_back({count, std::move(read)});
+    }
+
+    void add_full_attention(const Step& step) {
+        const int tiles = ceil_div(rows_, kTileRows);
+        const auto fill = [this, &step](int head) {
+            const int at = head * step.heads.size;
+            packed_heads_[head].fill(step.heads, rows_, address(step.operands[1]) + at, address(step.operands[2]) + at);
+        };
+        const auto read = [this, &step, tiles](int item) {
+            const int head = item / tiles, first = item % tiles * kTileRows, at = head * step.heads.size;
+            const int count = std::min<int64_t>(kTileRows, rows_ - first);
+            packed_heads_[head].attend(address(step.operands[0], first) + at, address(step.result, first) + at, count,
+                                       step.result.width);
+        };
+        packed_heads_.resize(std::max<size_t>(packed_heads_.size(), step.heads.keys));
+        stages_.push_back({step.heads.keys, fill});
+        stages_.push_back({step.heads.keys * tiles, read});
     }
 
     template <class T>
@@ -160,13 +188,9 @@ private:
         return static_cast<T*>(tensors_[header_.first_paging_tensor + index]);
     }
 
-    Span span_of(const Step& step, int index, int head) {
-        const int64_t halves = step.heads.block_halves();
-        if (!step.heads.is_causal) {
-            return {0, int(rows_), 0, own_blocks_.data(), own_cache_.data() + head * own_blocks_.size() * halves, halves};
-        }
+    Span span_of(const Step& step, int index, int head) const {
         const int32_t *begins = paging<int32_t>(2) + index, *blocks = paging<int32_t>(3) + paging<int32_t>(4)[index];
-        Half* cache = paging<Half>(0) + step.cache_offset + head * halves;
+        Half* cache = paging<Half>(0) + step.cache_offset + head * 2 * kBlock * step.heads.size;
         return {begins[0], begins[1] - begins[0], paging<int32_t>(1)[index], blocks, cache, header_.block_stride};
     }
 
@@ -177,9 +201,7 @@ private:
     const std::unique_ptr<Floats[]> scratch_;
     const int threads_ = tbb::this_task_arena::max_concurrency();  // OpenVINO's own, when it is the caller
     std::vector<Stage> stages_;
-    // Attention that is not causal, as in an image encoder, takes all rows as one sequence with a cache for this run.
-    std::vector<Half> own_cache_;
-    std::vector<int32_t> own_blocks_;
+    std::vector<PackedHead> packed_heads_;
 };
 
 }  // namespace
@@ -189,7 +211,9 @@ void vinotap_run(const uint8_t* program, void* const* tensors, int64_t rows) {
     if (rows) vinotap::Run(program, tensors, rows).run();
 }
 
-EXPORTED int64_t vinotap_packed_bytes(const vinotap::Matrix* matrix) { return matrix->panels() * matrix->panel_bytes(); }
+EXPORTED int64_t vinotap_packed_bytes(const vinotap::Matrix* matrix) {
+    return matrix->panels() * matrix->panel_bytes();
+}
 
 EXPORTED void vinotap_pack(const vinotap::Matrix* matrix, const vinotap::Compressed* source, uint8_t* to) {
     vinotap::pack(*matrix, *source, to);

@@ -1,4 +1,5 @@
-// What lies between the matrix products. Each works on one row, whose sizes are multiples of 16, and may do so in place.
+// What lies between the matrix products. Each works on one row, whose sizes are multiples of 16, and may do so in
+// place.
 #pragma once
 
 #include <cmath>

@@ -35,6 +35,8 @@ using Raw = __m256i;
 
 constexpr int kVectorBytes = VECTOR_BITS / 8, kLanes = kVectorBytes / 4, kCacheLine = 64;
 
+constexpr int kToSecondLevel = 2;  // a prefetch's locality; the first level has too few slots for pending reads
+
 using Floats = float __attribute__((vector_size(kVectorBytes)));
 using Ints = int32_t __attribute__((vector_size(kVectorBytes)));  // also holds four bytes in each lane
 using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
@@ -72,12 +74,17 @@ constexpr Ints kLaneNumbers = {0, 1, 2, 3, 4, 5, 6, 7};
 
 ALWAYS_INLINE Ints load_shorts(const void* from) { return Ints(_mm256_cvtepi16_epi32(load<__m128i>(from))); }
 ALWAYS_INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
-ALWAYS_INLINE Floats load_bytes(const void* from) { return to_floats(Ints(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)))); }
+ALWAYS_INLINE Floats load_bytes(const void* from) {
+    return to_floats(Ints(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))));
+}
 ALWAYS_INLINE void store_bytes(void* to, Ints values) {
-    const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(Raw(values)), _mm256_extracti128_si256(Raw(values), 1));
+    const __m128i shorts =
+        _mm_packs_epi32(_mm256_castsi256_si128(Raw(values)), _mm256_extracti128_si256(Raw(values), 1));
     _mm_storeu_si64(to, _mm_packs_epi16(shorts, shorts));
 }
-ALWAYS_INLINE Ints permute(Ints values, Ints lanes) { return Ints(_mm256_permutevar8x32_epi32(Raw(values), Raw(lanes))); }
+ALWAYS_INLINE Ints permute(Ints values, Ints lanes) {
+    return Ints(_mm256_permutevar8x32_epi32(Raw(values), Raw(lanes)));
+}
 #endif
 
 ALWAYS_INLINE void store_halves(void* to, Floats values) {
@@ -113,18 +120,23 @@ ALWAYS_INLINE auto max_of(Vector values) {
 
 template <class Vector>
 ALWAYS_INLINE auto sum_of(Vector values) {
-    UNROLLED for (int gap = kLanes / 2; gap; gap /= 2) values += Vector(permute(Ints(values), kLaneNumbers ^ gap));
+    UNROLLED for (int gap = kLanes / 2; gap; gap /= 2)
+        values += Vector(permute(Ints(values), kLaneNumbers ^ gap));
     return values[0];
 }
 
-// Within 3e-7 of e^x. It is 0 below about -87, and stops growing at 88.
-ALWAYS_INLINE Floats exp(Floats x) {
-    x = larger(splat(-88.0f), -larger(splat(-88.0f), -x));  // in this order, a NaN stays one
+// Within 3e-7 of e^x, from -87 to 88.
+ALWAYS_INLINE Floats exp_in_range(Floats x) {
     const Ints twos = to_nearest(x * 1.44269504f);
     const Floats rest = fma(to_floats(twos), splat(2.12194440e-4f), fma(to_floats(twos), splat(-0.693359375f), x));
     Floats series = splat(1.0f / 720);
-    UNROLLED for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = fma(series, rest, splat(term));
+    UNROLLED for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+        series = fma(series, rest, splat(term));
     return series * Floats(INTRINSIC(slli_epi32)(Raw(twos + 127), 23));
+}
+
+ALWAYS_INLINE Floats exp(Floats x) {
+    return exp_in_range(larger(splat(-88.0f), -larger(splat(-88.0f), -x)));  // in this order, a NaN stays one
 }
 
 constexpr int64_t ceil_div(int64_t above, int64_t below) { return (above + below - 1) / below; }

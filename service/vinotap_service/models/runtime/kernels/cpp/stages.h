@@ -16,8 +16,8 @@ namespace vinotap {
 struct Stage {
     int items;
     std::function<void(int)> work;
-    bool waits = true;                // for all stages before it
-    const uint8_t* reads = nullptr;   // where the items' weights are, if they have any
+    bool waits = true;               // for all stages before it
+    const uint8_t* reads = nullptr;  // where the items' weights are, if they have any
     int64_t item_bytes = 0;
 };
 
@@ -63,7 +63,8 @@ private:
         int warmed = next.reads ? 0 : kWarmedBytes;
         for (int spins = 0; done_.value.load(std::memory_order_acquire) < items; ++spins) {
             if (warmed < kWarmedBytes) {
-                for (int line = 0; line < 8; ++line, warmed += kCacheLine) __builtin_prefetch(weights + warmed, 0, 2);
+                for (int line = 0; line < 8; ++line, warmed += kCacheLine)
+                    __builtin_prefetch(weights + warmed, 0, kToSecondLevel);
             } else if (spins < kSpinsBeforeYielding) {
                 _mm_pause();
             } else {
