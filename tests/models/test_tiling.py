@@ -4,8 +4,10 @@ from unittest.mock import MagicMock
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageFont
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from tests.support.models import VISION_MODEL, checkpoint
+from vinotap_service.media.tiling import Zoom
 from vinotap_service.models.families.smolvlm import SmolVlm
 from vinotap_service.models.families.smolvlm_tiler import SmolVlmTiler
 from vinotap_service.models.store.folder import ModelFolder
@@ -85,10 +87,31 @@ def test_no_zoom_where_print_is_legible_or_detail_is_already_high(tiler, size, f
     assert tiler.zoom_for(with_print(size, font_size)) is None
 
 
-def test_the_encoder_gets_the_pixel_values_that_transformers_would_give(tiler):
+@pytest.fixture(scope="module")
+def processor():
+    return Idefics3ImageProcessorPil.from_pretrained(checkpoint(VISION_MODEL))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_tiles_have_the_pixels_that_transformers_would_give(tiler, processor, seed):
+    rng = np.random.default_rng(seed)
+    width, height = [(1, 3000), (3000, 2), (512, 512), (640, 480)][seed] if seed < 4 else rng.integers(9, 1500, 2)
+    image, edge = Image.fromarray(rng.integers(256, size=(height, width, 3), dtype=np.uint8)), 512 * (1 + seed % 4)
+    for layout, sizing in [
+        (tiler.lay_out_zoomed(image, Zoom(edge, "")), {"size": {"longest_edge": edge}}),
+        (tiler.lay_out(image, "low"), {"do_resize": False, "do_image_splitting": False}),
+    ]:
+        expected = processor(
+            [[image]], do_rescale=False, do_normalize=False, do_pad=False, return_row_col_info=True, **sizing
+        )
+        assert np.array_equal([pixels for pixels, _ in layout.tiles], expected["pixel_values"][0])
+        assert layout.text.count("_col_1>") == expected["rows"][0][0]
+
+
+def test_the_encoder_gets_the_pixel_values_that_transformers_would_give(processor):
     family = SmolVlm(ModelFolder(checkpoint(VISION_MODEL), VISION_MODEL), MagicMock())
     family.encode(tile := family.sample_tile())
-    processor, [inputs] = tiler._processor, family._encoder.infer.call_args.args
+    [inputs] = family._encoder.infer.call_args.args
     scaled = processor.rescale(tile.pixels, processor.rescale_factor)
     expected = processor.normalize(scaled, processor.image_mean, processor.image_std)
     assert np.array_equal(inputs["pixel_values"][0], expected)

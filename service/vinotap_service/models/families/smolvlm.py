@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from vinotap_service.engine.job import Tile
 from vinotap_service.engine.logprobs import Floats
 from vinotap_service.models.capabilities import ImageTokens
-from vinotap_service.models.families.smolvlm_tiler import SmolVlmTiler
+from vinotap_service.models.families.smolvlm_tiler import DEFAULTS, SmolVlmTiler
 from vinotap_service.models.families.vision import VisionFamily, image_settings, normalize, sample_pixels
 from vinotap_service.models.store.folder import ModelFolder
 
@@ -17,15 +17,12 @@ if TYPE_CHECKING:
 
     from vinotap_service.models.runtime.compiler import Compiler
 
-# As in transformers.
-_DEFAULTS: dict[str, Any] = {"image_mean": 0.5, "image_std": 0.5, "max_image_size": {"longest_edge": 364}}
-
 
 class SmolVlm(VisionFamily):
     model_types = ("idefics3", "smolvlm")
 
     def __init__(self, folder: ModelFolder, compiler: "Compiler") -> None:
-        self._settings = _DEFAULTS | image_settings(folder)
+        self._settings = DEFAULTS | image_settings(folder)
         self._edge: int = self._settings["max_image_size"]["longest_edge"]
         self._patches_across: int = self._edge // folder.config["vision_config"]["patch_size"]
         self._tile_tokens: int = (self._patches_across // folder.config["scale_factor"]) ** 2
