@@ -18,6 +18,7 @@ ISA_LIMITS = {"native": {}, "avx2": {"ONEDNN_MAX_CPU_ISA": "AVX2", "OV_CPU_MAX_I
 ON_OPENVINO = f"{OURS} on OpenVINO's kernels"
 
 _PLAIN = ("--speculation", "false")
+_CALIBRATED = ("--int4-method", "gptq")  # as in a fresh cache; `auto` would take the quick weights that tests leave
 
 
 def heading(model, weights, isa="native"):
@@ -34,7 +35,7 @@ class Field(ExitStack):
 
     @cached_property
     def weight_bytes(self):
-        return weight_bytes(prepared(self.model, "--weights", self.weights))
+        return weight_bytes(prepared(self.model, "--weights", self.weights, *_CALIBRATED))
 
     @cached_property
     def gguf_file(self):
@@ -46,6 +47,7 @@ class Field(ExitStack):
 
     @cached_property
     def drafting(self):
+        prepared(DRAFT_MODEL, "--weights", "int4", *_CALIBRATED)
         return self._serve(DRAFTING, "--draft-model", DRAFT_MODEL)
 
     @cached_property

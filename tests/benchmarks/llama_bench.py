@@ -19,7 +19,7 @@ class LlamaBench:
         """`command` is the program's path, and any arguments."""
         self._program, *arguments = shlex.split(command)
         threads = [] if {"-t", "--threads"} & set(arguments) else ["-t", len(psutil.Process().cpu_affinity())]
-        self._command = [self._program, *arguments, *threads, "-m", gguf_file, "-r", 1, "-o", "json"]
+        self._command = [self._program, *arguments, *threads, "-m", gguf_file, "-o", "json"]
         self._has_depth = (
             "--n-depth" in subprocess.run([self._program, "--help"], capture_output=True, text=True).stdout
         )
@@ -32,15 +32,15 @@ class LlamaBench:
         """Times the prompt if one token is wanted, and otherwise only the tokens after the first."""
         (length,), steps = map(len, prompts), new_tokens - 1
         if not steps:
-            seconds = self._time("-p", length, "-n", 0)
+            seconds = self._time("-p", length, "-n", 0, "-r", 2)  # the first run pages in its buffers
             return Run(seconds, seconds, 1)
         after_prompt = ("-d", length, "-n", steps) if self._has_depth else ("-gp", f"{length},{steps}", "-n", 0)
-        return Run(0, self._time("-p", 0, *after_prompt), new_tokens)
+        return Run(0, self._time("-p", 0, *after_prompt, "-r", 1), new_tokens)
 
     def _time(self, *test):
         output = output_of(args=[*map(str, (*self._command, *test))], text=True)
         (result,) = json.loads(output[output.index("[\n") :])  # a fork may print remarks first
-        return result["avg_ns"] / 1e9
+        return result["samples_ns"][-1] / 1e9
 
 
 @cache

@@ -13,6 +13,7 @@ from tests.support.api import HttpApi, picture, user
 from tests.support.needs import ROOT
 from tests.support.pictures import NUMBER_QUESTION, number_png
 from tests.support.servers import Server, run_vinotap
+from vinotap_service.models.runtime.kernels.build import best_instruction_set
 
 # Runs at the start of every Python process. It notes, and prevents, any attempt to reach past loopback.
 WATCHDOG = """
@@ -88,6 +89,8 @@ def test_an_installed_vinotap_serves_offline_without_torch(source, repository, w
     assert not any("libtorch" in mapped for mapped in libraries)
 
     # With an empty cache, it first has no compiler and then builds the kernels from its own files.
+    if not best_instruction_set():
+        return
     model, flags = tiny("qwen3", "int8").export, ("--cache-dir", tmp_path / "cache")
     for kernels, path in (("auto", venv / "bin"), ("native", os.environ["PATH"])):
         options = {"executable": venv / "bin/vinotap", "cwd": tmp_path, "PATH": path, "CXX": None, **watched}

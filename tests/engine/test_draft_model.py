@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import chain, repeat
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from tests.support.models import new_engine, run_jobs
 from vinotap_service.engine.cache.recurrent import RecurrentSpec
 from vinotap_service.engine.cache.sliding_window import SlidingWindowSpec
 from vinotap_service.engine.decoding import draft_model
-from vinotap_service.engine.decoding.draft_lengths import DraftLengths
+from vinotap_service.engine.decoding.draft_lengths import DraftLengths, follow
 from vinotap_service.engine.runner import Draft
 from vinotap_service.engine.sampling import Sampling
 
@@ -101,6 +102,22 @@ def test_the_number_of_guesses_follows_their_acceptance_and_their_cost(costs):
     costs["guess"] = 0.3
     assert good > fair > guesses_per_step(0.6)
     assert 0 < guesses_per_step(100) < 0.15  # it still tries now and then
+
+
+def test_the_draft_is_tried_again_after_a_stall(monkeypatch):
+    seconds = chain([3], repeat(0.05))
+    monkeypatch.setattr(draft_model, "follow", lambda known, _: follow(known, next(seconds)))
+    runner = FakeRunner(200)
+    run_jobs(engine_with(runner, Guesser(200)), replace(job([1, 2], 600), sampling=Sampling(seed=1)))
+    assert len(runner.steps) < 300
+
+
+def test_a_slow_first_step_is_corrected_by_steps_with_drafts(costs):
+    lengths = DraftLengths()
+    lengths.plain_seconds[1] = 10
+    for _ in range(30):
+        lengths.observe(1, 2, 0)
+    assert lengths.plain_seconds[1] == pytest.approx(1 + 2 * costs["row"], abs=0.02)
 
 
 def test_prompt_lookup_goes_first_where_it_does_better():

@@ -25,6 +25,9 @@ from vinotap_service.engine.runner import Chunk, Draft, tables_for
 from vinotap_service.engine.sampling import Sampling
 from vinotap_service.errors import StartupError
 from vinotap_service.models.loading import load_draft
+from vinotap_service.models.store.drafts import prepare_draft
+from vinotap_service.models.store.files import ModelFiles, read_tokenizer
+from vinotap_service.models.store.folder import ModelFolder
 from vinotap_service.tasks.generate.request import Output, Request
 
 QUICK = {"int4_method": "rtn", "kernels": "native"}
@@ -120,6 +123,18 @@ def test_a_text_draft_serves_a_vision_model():
         assert HttpApi(service).ask([user("Tell me about cats.")], max_tokens=30).text
 
 
+def test_a_draft_that_does_not_fit_is_not_even_converted(tiny, tiny_export, tmp_path):
+    folder, stages = models.load(TEXT_MODEL).folder, []
+    tokenizer, light = read_tokenizer(folder, models.CACHE_DIR), ModelFolder(tiny_export, "light")
+    for draft, target, cause in [
+        (tiny("gemma3_text").checkpoint, folder, "another tokenizer"),
+        (models.checkpoint(TEXT_MODEL), light, "is larger than light"),
+    ]:
+        with pytest.raises(StartupError, match=f"--draft-model: .*{cause}"):
+            prepare_draft(replace(options(draft), cache_dir=tmp_path), ModelFiles(target, tokenizer), stages.append)
+    assert not stages
+
+
 def test_a_draft_that_does_not_fit_is_refused_at_start(tiny, tiny_export, tmp_path):
     other = tiny("gemma3_text").export
     for draft, cause in [
@@ -129,6 +144,6 @@ def test_a_draft_that_does_not_fit_is_refused_at_start(tiny, tiny_export, tmp_pa
         result = run_vinotap("prepare", other, "--draft-model", draft)
         assert (result.returncode, cause in result.stderr, "Traceback" in result.stderr) == (1, True, False)
     with pytest.raises(StartupError, match="is larger than"):
-        load_draft(replace(models.load(tiny_export), size_bytes=1), replace(options(tiny_export), kernels="auto"))
+        load_draft(models.load(tiny_export), options(TEXT_MODEL))
     with pytest.raises(StartupError, match="fallback engine, so leave out --draft-model"):
         load_draft(models.load(tiny_export, engine="optimum"), options(tiny_export))

@@ -111,8 +111,9 @@ def test_recomputed_equals_uninterrupted(rig):
     assert engine.load().preemptions >= 3
 
 
-def test_at_the_default_settings_a_replys_logits_are_the_same_alone_batched_and_drafted():
-    loaded = models.load(TEXT_MODEL, threads=2)
+@pytest.mark.parametrize("kernels", ["auto", "openvino"])
+def test_at_the_default_settings_a_replys_logits_are_the_same_alone_batched_and_drafted(kernels):
+    loaded = models.load(TEXT_MODEL, threads=2, kernels=kernels)
     runner, tokens, blocks = loaded.runner, loaded.folder.tokenizer.encode(PROSE[:1000]), [[0, 1, 2, 3]]
     runner.run([Chunk(tokens[:90], 0, blocks, 1)])
 

@@ -4,6 +4,7 @@ import logging
 import math
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import nncf
 import numpy as np
@@ -14,10 +15,14 @@ from openvino import opset13 as ops
 from tests.models.test_decoders import AS_EXPORTED, EXPERTS
 from tests.support import models
 from tests.support.models import PROSE, TEXT_MODEL, native_kernels
+from tests.support.tiny import exported
+from tests.support.tiny.decoders import decoder
+from vinotap_service import resources
 from vinotap_service.config.schema import ModelOptions
 from vinotap_service.engine.runner import Chunk, tables_for
 from vinotap_service.errors import StartupError
 from vinotap_service.models.families import family_of
+from vinotap_service.models.loading import load_model
 from vinotap_service.models.runtime.compiler import Compiler
 from vinotap_service.models.runtime.graph import nodes_of
 from vinotap_service.models.runtime.kernels import build, patterns
@@ -25,9 +30,12 @@ from vinotap_service.models.runtime.kernels.steps import Kind
 from vinotap_service.models.runtime.kernels.weights import weights_of
 from vinotap_service.models.runtime.runner import PagedRunner
 from vinotap_service.models.store.folder import ModelFolder
+from vinotap_service.models.store.preparation import weight_bytes
 from vinotap_service.models.variants.adapters import Adapters
 from vinotap_service.models.verification import kernels as choice
 from vinotap_service.models.verification.sample import EXACT, difference
+
+pytestmark = pytest.mark.skipif(not build.best_instruction_set(), reason="The native kernels need x86 with AVX2.")
 
 WITH_IMAGES = ["gemma3", "gemma4_both_ways", "qwen2_5_vl", "qwen3_vl", "qwen3_5"]
 
@@ -144,6 +152,40 @@ def test_kernels_that_compute_something_else_are_not_used(cache, monkeypatch, ca
         models.load(path, cache_dir=cache, kernels="native")
     assert models.load(path, cache_dir=cache, kernels="auto").facts.kernels == "openvino"
     assert "their results differ" in caplog.text
+
+
+def test_kernels_that_lose_the_earlier_steps_are_not_used(cache, monkeypatch):
+    path, inputs = models.load(TEXT_MODEL).folder.path, PagedRunner._inputs
+
+    def without_a_past(runner, chunks):
+        own = inputs(runner, chunks)
+        return own | {"past_lens": own["past_lens"] * (runner.kernels == "openvino")}
+
+    monkeypatch.setattr(PagedRunner, "_inputs", without_a_past)
+    with pytest.raises(StartupError, match="--kernels native: their results differ"):
+        models.load(path, cache_dir=cache, kernels="native")
+
+
+def test_a_graph_that_breaks_the_fusion_is_served_on_openvino(small, cache, monkeypatch, caplog):
+    monkeypatch.setattr(patterns.Patterns, "match", lambda self, node: {}["unfamiliar"])
+    assert models.load(small, cache_dir=cache, kernels="auto").facts.kernels == "openvino"
+    assert "unfamiliar" in caplog.text
+
+
+def test_a_trimmed_vocabulary_keeps_its_bias():
+    with exported(partial(decoder, model_type="phi")) as path:
+        options = ModelOptions(str(path), cache_dir=models.CACHE_DIR, kernels="native")
+        whole, trimmed = (load_model(options, vocabulary=size).runner for size in (None, 100))
+        assert trimmed.vocabulary_size == 100
+        assert np.array_equal(logits_of(trimmed, [11, 12], []), logits_of(whole, [11, 12], [])[:, :100])
+
+
+def test_room_is_kept_for_the_weights_that_openvino_will_repack(tiny, tmp_path, monkeypatch):
+    path = compressed(tiny("mixtral").export, tmp_path / "int8")
+    monkeypatch.setattr(resources, "available_memory", lambda: 0)
+    size, compilers = weight_bytes(path), (open_runner(path, one)._compiler for one in (native_kernels(), None))
+    native, openvino = (-one.free_memory(size) for one in compilers)
+    assert 0 < native < openvino == size
 
 
 @pytest.mark.parametrize(

@@ -70,9 +70,23 @@ class IdleEngine:
         return Outlook(SlowPrefill(), [(0, 0)] * len(candidates), {})
 
 
+@pytest.fixture(scope="module")
+def stages():
+    return models.Stages(models.load(models.VISION_MODEL))
+
+
 @pytest.mark.slow
-def test_a_deadline_gives_up_the_zoom_before_the_other_tiles():
-    stages = models.Stages(models.load(models.VISION_MODEL))
+def test_a_zoom_leaves_room_for_max_tokens(stages):
+    def prompt(max_tokens):
+        message = Message("user", (Picture(small_print(365)), NUMBER_QUESTION))
+        return stages.job(Request([message], sampling=SamplingOptions(max_tokens=max_tokens))).prompt
+
+    room = stages.card.context_length - len(prompt(1).tokens)
+    assert [len(prompt(max_tokens).tiles) for max_tokens in (room, room + 1)] == [5, 1]
+
+
+@pytest.mark.slow
+def test_a_deadline_gives_up_the_zoom_before_the_other_tiles(stages):
     stages.model.engine = IdleEngine()
     message = Message("user", (Picture(small_print(365, (1920, 1080))), NUMBER_QUESTION))
     request = Request([message], sampling=SamplingOptions(max_tokens=1))

@@ -38,7 +38,7 @@ def fetch(settings: ModelSettings, report: Report) -> ModelFiles:
     tokenizer = read_tokenizer(folder, cache_dir)
     files = ModelFiles(folder, replace(tokenizer, chat_template=template or tokenizer.chat_template), adapters=adapters)
     if options.draft_model:
-        files = replace(files, draft=prepare_draft(options, tokenizer, report))
+        files = replace(files, draft=prepare_draft(options, files, report))
     if not wanted:
         return files
     from vinotap_service.host.calibration import build_missing_ranks  # it imports OpenVINO

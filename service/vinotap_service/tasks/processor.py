@@ -90,11 +90,11 @@ class Processor:
         return await asyncio.to_thread(lambda: self.tokenizer.encode(self.tokenizer.escape(text), max_length))
 
     async def chat_prompts(
-        self, chat: Chat, max_length: int, also_cheaper: bool = False, zoom: bool = True
+        self, chat: Chat, max_length: int, also_cheaper: bool = False, zoom: bool = True, reply_tokens: int = 0
     ) -> list[Prompt]:
         """The prompt and, if asked for, cheaper ones: without the zoom on small print, and then with low detail.
 
-        Only images of automatic detail differ between them. A zoom never makes a prompt too long.
+        Only images of automatic detail differ between them. A zoom leaves room for `reply_tokens`.
         """
         assert self._renderer, "a model with no template lacks Capability.CHAT"
         # Rendering a huge chat takes seconds, and no token is longer than the longest.
@@ -108,7 +108,7 @@ class Processor:
         bare = replace(chat, messages=[message.map_images(lambda _: Picture(b"")) for message in chat.messages])
         text = await self._renderer.call(ChatTemplate.render, bare)
         prompts = await asyncio.to_thread(lambda: [self._assemble(text, cut, max_length) for cut in cuts])
-        spare = min(max_length, int(_ZOOM_SHARE * self._context)) - len(prompts[0].tokens)
+        spare = min(max_length, int(_ZOOM_SHARE * self._context), self._context - reply_tokens) - len(prompts[0].tokens)
         if zoom and (zoomed := await self._zoom_in(chat, cuts[0], spare)):
             prompts.insert(0, await asyncio.to_thread(self._assemble, text, zoomed, max_length))
         return prompts if also_cheaper else prompts[:1]

@@ -35,9 +35,10 @@ class DraftLengths:
 
     def observe(self, batch: int, drafted: int, seconds: float) -> None:
         plain = self.plain_seconds.get(batch)
-        if not drafted:
+        # While drafts pay there are no plain steps, so a quicker step must also correct a slow first one.
+        if not drafted or (plain and seconds < plain):
             self.plain_seconds[batch] = follow(plain, seconds)
-        elif plain:
+        if drafted and plain:
             key, cost = (batch, _size_of(drafted)), self.cost(batch, drafted)
             measured = min(max(seconds / plain, 1), 1.5 * cost)
             self._costs[key] = cost = follow(cost, measured) if key in self._costs else measured

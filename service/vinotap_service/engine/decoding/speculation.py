@@ -23,10 +23,9 @@ log = logging.getLogger(__name__)
 
 _FULL_BATCH = 12  # sequences; from here a drafted token costs about as much as it might save
 _USUAL_GUESSES = 4  # of a draft model, in a step
-_CATCH_UP_SHARE, _USUAL_REPLY = (
-    0.3,
-    256,
-)  # the draft reads a prompt if that takes this share of the reply's time at most
+_CATCH_UP_SHARE = 0.3  # the draft reads a prompt if that takes at most this share of the reply's time
+_USUAL_REPLY = 256  # tokens
+_FADING = 0.99
 
 
 class SpeculativeDecoding(Strategy):
@@ -93,6 +92,8 @@ class SpeculativeDecoding(Strategy):
                 break
             model.extend(list(profits))
             spent += model.step_seconds / plain
+        if states and not spent:
+            model.step_seconds *= _FADING  # or one stall could make the draft look too slow for ever
         for state in states:
             state.end()
         better = (state for state in states if sum(state.guess.chances) > sum(looked_up[state.sequence].chances))

@@ -45,6 +45,7 @@ class Compiler:
         self._folder = folder
         self._cached = cached
         self._cache = options.cache_dir / "compiled"
+        self._native_bytes = 0  # of the weights that the native kernels have taken
         self.config = device_config(device, options)
 
     def compile(
@@ -57,6 +58,9 @@ class Compiler:
             edit(graph)
         if self.kernels:
             replace_products(graph, self.kernels)
+            self._native_bytes += sum(
+                node.input_values()[-1].get_shape()[0] for node in nodes_of(graph, NATIVE_PROGRAM)
+            )
         # The CPU plugin saves paged attention without its head sizes. It then fails to load that, in silence, and
         # compiles and saves it again at every start. A native graph compiles sooner than it would load.
         if not self._cached or (self.device == "CPU" and (is_paged(graph) or nodes_of(graph, NATIVE_PROGRAM))):
@@ -91,7 +95,7 @@ class Compiler:
         """What is left on the device for the KV cache, once the graphs are compiled."""
         host = resources.available_memory()
         if not self.device.startswith("GPU"):
-            return host - (0 if self.kernels else weight_bytes)  # OpenVINO repacks the weights at their first use
+            return host - max(0, weight_bytes - self._native_bytes)  # OpenVINO repacks its weights at their first use
         used = sum(self.core.get_property(self.device, "GPU_MEMORY_STATISTICS").values())
         free: int = self.core.get_property(self.device, "GPU_DEVICE_TOTAL_MEM_SIZE") - used
         is_discrete = self.core.get_property(self.device, "DEVICE_TYPE") == ov.properties.device.Type.DISCRETE

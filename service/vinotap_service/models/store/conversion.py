@@ -17,6 +17,7 @@ from vinotap_service.processes import children
 from vinotap_service.progress import progress
 
 Report = Callable[[str], None]
+Vet = Callable[[ModelFolder, int], None]  # may refuse a model by its small files and its number of parameters
 
 log = logging.getLogger(__name__)
 
@@ -35,13 +36,15 @@ def require_exportable(source: ModelFolder, report: Report) -> None:
     _run_converter(source, (), report)
 
 
-def convert_checkpoint(source: ModelFolder, target: Path, options: ModelOptions, report: Report) -> None:
+def convert_checkpoint(
+    source: ModelFolder, target: Path, options: ModelOptions, report: Report, vet: Vet | None
+) -> None:
     require_servable(source)
-    room.require_room_to_convert(options, wholeness.count_parameters(source), source.has_experts)
+    _require_convertible(source, wholeness.count_parameters(source), options, vet)
     _convert(source, target, options, report)
 
 
-def convert_gguf(file: Path, target: Path, options: ModelOptions, report: Report) -> None:
+def convert_gguf(file: Path, target: Path, options: ModelOptions, report: Report, vet: Vet | None) -> None:
     from vinotap_service.models.store.gguf.checkpoint import write_small_files
     from vinotap_service.models.store.gguf.reader import GgufModel
 
@@ -49,8 +52,14 @@ def convert_gguf(file: Path, target: Path, options: ModelOptions, report: Report
     with tempfile.TemporaryDirectory(dir=target.parent) as checkpoint:
         write_small_files(model, Path(checkpoint))
         require_servable(source := ModelFolder(Path(checkpoint), options.model))
-        room.require_room_to_convert(options, model.parameters, source.has_experts)
+        _require_convertible(source, model.parameters, options, vet)
         _convert(source, target, options, report, file)
+
+
+def _require_convertible(source: ModelFolder, parameters: int, options: ModelOptions, vet: Vet | None) -> None:
+    if vet:
+        vet(source, parameters)
+    room.require_room_to_convert(options, parameters, source.has_experts)
 
 
 def _convert(source: ModelFolder, target: Path, options: ModelOptions, report: Report, gguf: Path | str = "") -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from vinotap_service.config.schema import ModelOptions
 from vinotap_service.errors import StartupError
 from vinotap_service.models.store import conversion, hub, room, wholeness
-from vinotap_service.models.store.conversion import Report
+from vinotap_service.models.store.conversion import Report, Vet
 from vinotap_service.models.store.entries import ORIGIN, READY_IR, Origin, note
 from vinotap_service.models.store.folder import SMALL_FILES, ModelFolder
 from vinotap_service.models.store.gguf import names
@@ -21,17 +21,17 @@ _LONG_DOWNLOAD_BYTES = 2**30  # from here on, it pays to start the converter onc
 _FEWEST_BITS = 1  # for a weight in any GGUF quantization
 
 
-def download_model(options: ModelOptions, target: Path, report: Report) -> None:
+def download_model(options: ModelOptions, target: Path, report: Report, vet: Vet | None) -> None:
     report(f"Downloading {options.model}")
     repository, quant = names.split_quant(options.model)
     if quant is not None:
-        return _download_gguf(repository, quant, options, target, report)
+        return _download_gguf(repository, quant, options, target, report, vet)
     listing = hub.Listing()
     with suppress(StartupError):  # the hub's cache may have the model
         listing = hub.describe(repository, options.revision)
     has_weights = any(fnmatch(name, one) for name in listing.sizes for one in (_IR_WEIGHTS, *CHECKPOINT_FORMATS))
     if not has_weights and names.models_among(listing.sizes):
-        return _download_gguf(repository, "", options, target, report)  # which lists the choices
+        return _download_gguf(repository, "", options, target, report, vet)  # which lists the choices
     snapshot = hub.download(repository, options.revision, [*SMALL_FILES, "openvino_*model.xml"])
     conversion.require_servable(source := ModelFolder(snapshot, options.model, options.trust_remote_code))
     commit = snapshot.name  # the branch may move between two downloads
@@ -53,10 +53,12 @@ def download_model(options: ModelOptions, target: Path, report: Report) -> None:
         hub.download(repository, commit, [pattern])
         if source.files(pattern):
             break
-    return conversion.convert_checkpoint(source, target, options, report)
+    return conversion.convert_checkpoint(source, target, options, report, vet)
 
 
-def _download_gguf(repository: str, quant: str, options: ModelOptions, target: Path, report: Report) -> None:
+def _download_gguf(
+    repository: str, quant: str, options: ModelOptions, target: Path, report: Report, vet: Vet | None
+) -> None:
     from vinotap_service.models.store.gguf.config import require_architecture
 
     listing = hub.describe(repository, options.revision)
@@ -67,7 +69,7 @@ def _download_gguf(repository: str, quant: str, options: ModelOptions, target: P
     most = sum(listing.sizes[part] for part in parts) * 8 // _FEWEST_BITS
     room.require_room_to_convert(options, min(listing.gguf.get("total", 0), most))
     snapshot = hub.download(repository, listing.commit, list(map(glob.escape, parts)))
-    conversion.convert_gguf(snapshot / parts[0], target, options, report)
+    conversion.convert_gguf(snapshot / parts[0], target, options, report, vet)
 
 
 def _link(source: Path, target: Path) -> None:

@@ -11,6 +11,7 @@ from vinotap_service.config.schema import ModelOptions
 from vinotap_service.errors import StartupError
 from vinotap_service.models.store import checksums, conversion, quantization, room, wholeness
 from vinotap_service.models.store.conversion import Report as Report
+from vinotap_service.models.store.conversion import Vet
 from vinotap_service.models.store.entries import (
     GPTQ,
     ORIGIN,
@@ -31,7 +32,9 @@ log = logging.getLogger(__name__)
 _LAYOUT_VERSION = 1  # raise it when entries made by older code must not be served
 
 
-def prepare(options: ModelOptions, report: Report = log.info, verify: bool = True) -> ModelFolder:
+def prepare(
+    options: ModelOptions, report: Report = log.info, verify: bool = True, vet: Vet | None = None
+) -> ModelFolder:
     """Downloads and converts what is not in the cache. With an undamaged cache entry, it uses no network.
 
     `verify=False` skips checking the files, where the same load has prepared the model already.
@@ -41,7 +44,7 @@ def prepare(options: ModelOptions, report: Report = log.info, verify: bool = Tru
         raise StartupError(f"--revision is for hub models, and {options.model} is on this machine; leave it out.")
     origin = Origin(options.model, options.weights, folder=str(path.resolve()))
     identity: list[object]
-    build: Callable[[Path, ModelOptions, Report], None]
+    build: Callable[[Path, ModelOptions, Report, Vet | None], None]
     if path.is_dir():
         source = _own_folder(path.resolve(), options)
         if source.is_exported:
@@ -72,7 +75,7 @@ def prepare(options: ModelOptions, report: Report = log.info, verify: bool = Tru
     entry, options = _choose_entry(options, label, identity)
 
     def build_what_fits(target: Path) -> None:
-        build(target, options, report)
+        build(target, options, report, vet)
         room.require_room_to_serve(options, weight_bytes(target))  # until now there were only estimates
 
     if entry.is_dir() and not (entry / checksums.RECORD).exists():
@@ -112,10 +115,10 @@ def _is_gguf(file: Path, name: str) -> bool:
         return file.suffix.lower() == ".gguf" or stream.read(4) == b"GGUF"
 
 
-def _download(target: Path, options: ModelOptions, report: Report) -> None:
+def _download(target: Path, options: ModelOptions, report: Report, vet: Vet | None) -> None:
     from vinotap_service.models.store.downloading import download_model  # the hub's library is slow to import
 
-    download_model(options, target, report)
+    download_model(options, target, report, vet)
 
 
 def _choose_entry(options: ModelOptions, label: str, identity: list[object]) -> tuple[Path, ModelOptions]:

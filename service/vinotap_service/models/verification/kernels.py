@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -29,13 +30,14 @@ from vinotap_service.models.store.entries import CacheError, build_once, entry_n
 from vinotap_service.models.store.folder import ModelFolder
 from vinotap_service.models.store.preparation import Report, weight_bytes
 from vinotap_service.models.variants.adapters import Adapters
-from vinotap_service.models.verification.sample import difference, sample_tokens
+from vinotap_service.models.verification.sample import difference, sample_tokens, sliding_window
 
 log = logging.getLogger(__name__)
 
 # Both round activations to 8 bits, each in its own way, which alone gives 0.3 to 0.5. A wrong graph gives 2 or more.
 _TOLERANCE = 1.0
-_PROMPT, _BATCH = 48, 4
+_PROMPT, _OTHER_PROMPTS = 48, (7, 19, 30)  # tokens; each of the others keeps within one block
+_BATCH = 1 + len(_OTHER_PROMPTS)
 _ROUNDS, _IMAGE_ROUNDS = 4, 2
 _BOTH_FIT = 4  # times the weights: each kernel's own copy, and the file
 
@@ -65,7 +67,7 @@ def choose_kernels(
         verdict = _verdict(folder, graph, adapters, library, options, report)
         if verdict.error > _TOLERANCE:
             raise KernelsUnavailableError("their results differ from OpenVINO's")
-    except (KernelsUnavailableError, CacheError, OSError, RuntimeError) as error:
+    except Exception as error:  # an unfamiliar graph can fail in any way, and OpenVINO still runs it
         why = (str(error) if isinstance(error, StartupError) else gist(error)).rstrip(".")
         if options.kernels == "native":
             raise StartupError(f"{folder.name} cannot run with --kernels native: {why}.") from error
@@ -115,8 +117,9 @@ def _verdict(
         nonlocal found
         (target / "verdict").write_text(json.dumps(asdict(found := measure())))
 
-    machine = core.get_property("CPU", "FULL_DEVICE_NAME"), library.path.parent.name
-    identity = graph_identity(graph), code_digest(), adapters.digest, machine, device_config("CPU", options)
+    cpu = core.get_property("CPU", "FULL_DEVICE_NAME"), len(os.sched_getaffinity(0)), os.getenv("ONEDNN_MAX_CPU_ISA")
+    model = graph_identity(graph), adapters.digest, sliding_window(folder.text_config, context)
+    identity = model, code_digest(), cpu, library.path.parent.name, device_config("CPU", options)
     entry = options.cache_dir / "checks" / entry_name(f"{folder.name}-kernels", identity)
     try:
         build_once(entry, write, owner=folder.path)
@@ -150,11 +153,15 @@ def _try(runners: list[PagedRunner], tokens: list[int]) -> list[_Trial]:
 
 
 def _steps(runner: PagedRunner, tokens: list[int]) -> dict[str, list[Chunk]]:
-    """The prefill crosses a block. The last variant is an adapter, if there is any."""
-    variant, tables, end = runner.variants[-1], tables_for(runner, [_BATCH + 1, _BATCH]), len(tokens) - 2
-    first = [Chunk([tokens[block]], 0, tables_for(runner, [block]), 1, variant=variant) for block in range(_BATCH - 1)]
+    """One prompt crosses a block, and every later row has a past. The last variant is an adapter, if there is any."""
+    chunk, end = partial(Chunk, variant=runner.variants[-1]), len(tokens) - 2
+    tables = tables_for(runner, [_BATCH + 1, _BATCH])
+    others = [(tokens[-length:], tables_for(runner, [block])) for block, length in enumerate(_OTHER_PROMPTS)]
     return {
-        "prefill": [Chunk(tokens[:end], 0, tables, 5, variant=variant)],
-        "decode": [Chunk(tokens[end : end + 1], end, tables, 1, variant=variant)],
-        "batch": [*first, Chunk(tokens[-1:], end + 1, tables, 1, variant=variant)],
+        "prefill": [chunk(tokens[:end], 0, tables, 5), *(chunk(past, 0, own, 0) for past, own in others)],
+        "decode": [chunk(tokens[end : end + 1], end, tables, 1)],
+        "batch": [
+            *(chunk(tokens[:1], len(past), own, 1) for past, own in others),
+            chunk(tokens[-1:], end + 1, tables, 1),
+        ],
     }

@@ -85,7 +85,8 @@ async def _with_chat(prepared: Prepared, resolved: Resolved, model: ServedModel,
             chat = chat_with(turns)
             if not model.can(Capability.IMAGES):  # the conversation may have begun with another model
                 chat = replace(chat, messages=[one.map_images(lambda _: _IMAGE_NOTE) for one in chat.messages])
-            built[turns, zoom] = await processor.chat_prompts(chat, max_length, may_lower, zoom)
+            reply_tokens = resolved.sampling.max_tokens or 0
+            built[turns, zoom] = await processor.chat_prompts(chat, max_length, may_lower, zoom, reply_tokens)
         return built[turns, zoom]
 
     async def fits(turns: int, share: float) -> bool:

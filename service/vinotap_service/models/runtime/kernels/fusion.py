@@ -30,7 +30,9 @@ def replace_products(graph: ov.Model, library: Library, vocabulary: int | None =
     last = _key(vocabulary_projection(graph).output(0)) if vocabulary else None
     for product in nodes_of(graph, "MatMul"):
         if weights := weights_of(product):
-            weights = weights.first(vocabulary) if vocabulary and _key(product.output(0)) == last else weights
+            if vocabulary and _key(product.output(0)) == last:
+                weights = weights.first(vocabulary)
+                _trim_bias(product, vocabulary)
             steps = Steps([Rows(weights.inputs)], [Rows(weights.outputs)])
             steps.add_linears(steps.inputs[0], [(steps.outputs[0], weights)])
             product.output(0).replace(library.node(steps, [product.input_value(0)]).output(0))
@@ -43,6 +45,13 @@ def fuse(graph: ov.Model, library: Library, shapes: Mapping[str, tuple[int, ...]
     graph.reshape({name: ov.PartialShape(list(shape)) for name, shape in shapes.items()})
     _Fusion(graph, library, Patterns(tokens, context)).apply()
     graph.reshape(general)
+
+
+def _trim_bias(product: ov.Node, outputs: int) -> None:
+    for reader in product.output(0).get_target_inputs():
+        if reader.get_node().get_type_name() == "Add":
+            bias = reader.get_node().input(1 - reader.get_index())
+            bias.replace_source_output(ops.slice(bias.get_source_output(), [0], [outputs], [1], [-1]).output(0))
 
 
 class _Fusion:
@@ -92,9 +101,10 @@ class _Fusion:
         return live[::-1]
 
     def _regions(self) -> list[list[ov.Node]]:
-        """Groups the matches by how often a path to them leaves the kernels, so that no path returns to its group.
+        """Groups the matches, each group to become one node, without making a cycle.
 
-        A group without weights or attention is left to OpenVINO.
+        A match that needs what OpenVINO computes from another match goes into a later group. A group without
+        weights or attention is left to OpenVINO.
         """
         while True:
             levels, regions = dict[int, int](), defaultdict[int, list[ov.Node]](list)
@@ -119,7 +129,7 @@ class _Fusion:
             self._matches[node.get_instance_id()] = replace(match, attention=placed)
             self._block_halves += placed.block_halves
         if attentions:
-            # With an odd number of pages in a block, one head's blocks do not compete for the same cache sets.
+            # At a stride of 16 pages, all of a head's blocks would compete for the same sets of the CPU's cache.
             self._block_halves += _PAGE_HALVES * (self._block_halves % (16 * _PAGE_HALVES) == 0)
             cache = new_input(self._graph, NATIVE_CACHE, [-1, 2 * self._block_halves], np.uint8)
             self._paging = [cache, *map(self._graph.input, PAGING_INPUTS)]

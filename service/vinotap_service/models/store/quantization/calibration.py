@@ -36,6 +36,8 @@ def calibrate(
         _calibrate(folder, scratch, given, ModelOptions("", threads=threads), stage)
     except _UncalibratedError as reason:
         stage(f"its int4 weights are rounded without calibration, since {reason}")
+    except (ArithmeticError, LookupError, ValueError) as error:  # an unfamiliar graph must not cost the export
+        stage(f"its int4 weights are rounded without calibration, which failed: {gist(error)}")
 
 
 def _calibrate(

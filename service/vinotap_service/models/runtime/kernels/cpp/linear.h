@@ -49,7 +49,7 @@ struct Prefetcher {
     uintptr_t address;
     int pace;  // bytes for each vector of weights that is read
 
-    // By two vectors.
+    // Called once for every two vectors of weights that are read.
     ALWAYS_INLINE void advance() {
         UNROLLED for (int at = 0; at < 2 * kVectorBytes; at += kCacheLine) {
             __builtin_prefetch(reinterpret_cast<const void*>(address + at), 0, kToSecondLevel);

@@ -16,7 +16,7 @@ namespace vinotap {
 constexpr int kPanel = 2 * kLanes;
 
 // Without VNNI, the products of unsigned 8-bit codes would saturate. So codes are signed, and their magnitudes multiply
-// the activations, inverted where a code is negative. Inverting is cheaper than negating, and gives one less. That
+// the activations, inverted where a code is negative. That is cheaper than negating, but ~a is -a - 1, which
 // leaves a group's sum short by the magnitudes of its negative codes, which is its correction.
 constexpr bool kHasSignedCodes = !HAS_VNNI;
 constexpr int kCorrectionBytes = 2 * kHasSignedCodes;
