@@ -119,4 +119,4 @@ def test_a_split_q4_k_m_is_pulled_from_the_hub_once_answers_chats_and_is_removed
             assert_answers_chats(server, tokenizer)
     assert run_vinotap("list", **hub.variables).stdout.split()[5:8] == ["test/model:Q4_K_M", "int8", "main"]
     assert run_vinotap("rm", "test/model:q4_k_m", **hub.variables).stdout.endswith("hf cache rm model/test/model\n")
-    assert not list(tmp_path.glob("cache/*/*"))
+    assert {entry.parent.name for entry in tmp_path.glob("cache/*/*")} <= {"kernels"}  # which all models share
