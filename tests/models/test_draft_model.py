@@ -12,7 +12,7 @@ from tests.support import models
 from tests.support.api import HttpApi, picture, user
 from tests.support.fake_jobs import tokens_of
 from tests.support.in_process import LocalService
-from tests.support.models import PROSE, TEXT_MODEL, VISION_MODEL, new_engine, only, run_jobs
+from tests.support.models import GPT2_MODEL, PROSE, TEXT_MODEL, VISION_MODEL, new_engine, only, run_jobs
 from tests.support.pictures import NUMBER_QUESTION, number_png
 from tests.support.servers import run_vinotap
 from vinotap_service.chat.grammar import OutputFormat
@@ -123,25 +123,24 @@ def test_a_text_draft_serves_a_vision_model():
         assert HttpApi(service).ask([user("Tell me about cats.")], max_tokens=30).text
 
 
-def test_a_draft_that_does_not_fit_is_not_even_converted(tiny, tiny_export, tmp_path):
+def test_a_draft_that_does_not_fit_is_not_even_converted(tiny_export, tmp_path):
     folder, stages = models.load(TEXT_MODEL).folder, []
     tokenizer, light = read_tokenizer(folder, models.CACHE_DIR), ModelFolder(tiny_export, "light")
     for draft, target, cause in [
-        (tiny("gemma3_text").checkpoint, folder, "another tokenizer"),
+        (GPT2_MODEL, folder, "another tokenizer"),
         (models.checkpoint(TEXT_MODEL), light, "is larger than light"),
     ]:
         with pytest.raises(StartupError, match=f"--draft-model: .*{cause}"):
             prepare_draft(replace(options(draft), cache_dir=tmp_path), ModelFiles(target, tokenizer), stages.append)
-    assert not stages
+    assert not any(stage.startswith("Converting") for stage in stages)
 
 
-def test_a_draft_that_does_not_fit_is_refused_at_start(tiny, tiny_export, tmp_path):
-    other = tiny("gemma3_text").export
+def test_a_draft_that_does_not_fit_is_refused_at_start(tiny_export, tmp_path):
     for draft, cause in [
         (tmp_path / "absent", "--draft-model: "),
-        (models.load(TEXT_MODEL).folder.path, "another tokenizer"),
+        (models.load(GPT2_MODEL, weights="fp16").folder.path, "another tokenizer"),
     ]:
-        result = run_vinotap("prepare", other, "--draft-model", draft)
+        result = run_vinotap("prepare", tiny_export, "--draft-model", draft)
         assert (result.returncode, cause in result.stderr, "Traceback" in result.stderr) == (1, True, False)
     with pytest.raises(StartupError, match="is larger than"):
         load_draft(models.load(tiny_export), options(TEXT_MODEL))

@@ -47,4 +47,4 @@ def test_loading_a_model_does_not_import_transformers(tiny, name):
 @pytest.mark.parametrize("name", ["gemma4", VISION_MODEL])
 def test_cutting_an_image_does_not_import_openvino(tiny, name):
     path = checkpoint(name) if "/" in name else tiny(name).checkpoint
-    assert imported_by(CUT.format(path=str(path))) == {"transformers"}
+    assert imported_by(CUT.format(path=str(path))) == (set() if name == VISION_MODEL else {"transformers"})

@@ -173,7 +173,7 @@ def test_a_graph_that_breaks_the_fusion_is_served_on_openvino(small, cache, monk
 
 
 def test_a_trimmed_vocabulary_keeps_its_bias():
-    with exported(partial(decoder, model_type="phi")) as path:
+    with exported(partial(decoder, model_type="phi", num_key_value_heads=4)) as path:
         options = ModelOptions(str(path), cache_dir=models.CACHE_DIR, kernels="native")
         whole, trimmed = (load_model(options, vocabulary=size).runner for size in (None, 100))
         assert trimmed.vocabulary_size == 100

@@ -121,7 +121,7 @@ def load_draft(target: LoadedModel, options: ModelOptions, report: Report = log.
     draft = load_model(own, report, vocabulary=_DRAFT_VOCABULARY)
     if not isinstance(draft.runner, PagedRunner):
         raise StartupError(f"--draft-model {draft.folder.name} runs only on the fallback engine; choose another.")
-    if draft.weights.count > target.weights.count:
+    if draft.weights.count > 1.1 * target.weights.count:  # the counts include scales, of which int4 has more
         raise StartupError(f"--draft-model {draft.folder.name} is larger than {target.folder.name}; swap them.")
     known_tokens = draft.folder.text_config.get("vocab_size", draft.runner.vocabulary_size)
     return Draft(draft.runner, draft.context_length, known_tokens, target.runner.vocabulary_size)
