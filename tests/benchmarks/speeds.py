@@ -3,7 +3,6 @@
 from tests.benchmarks import bandwidth, prompts
 from tests.benchmarks.contenders import FOLDER, Using
 from tests.benchmarks.field import ON_OPENVINO
-from tests.benchmarks.load import random_tokens
 from tests.benchmarks.race import DRAFTING, LLAMA_CPP, OURS, compare, prefill, race, streams, writing
 from tests.benchmarks.report import show, show_ratio
 
@@ -55,14 +54,17 @@ def chat(field, rounds):
 
 
 def misses(field, rounds):
-    """Greedy nonsense in which no token may recur. A high temperature would not do: the draft shares its noise."""
+    """Only rare tokens, which the draft's vocabulary lacks, and no repeats. Heat alone fails: it shares the noise."""
 
-    def workload_of(_):
-        measure = writing([random_tokens(16)], 64)
-        return lambda contender: measure(Using(contender, repetition_penalty=10))
+    def workload_of(index):
+        measure = writing(prompts.questions(field.model, index)[:1], 128)
+        rare = dict.fromkeys(range(40_000, 44_000), 100)
+        sampling = {"logit_bias": rare, "repetition_penalty": 100, "temperature": 2, "seed": index}
+        return lambda contender: measure(Using(contender, **sampling))
 
     contenders = {DRAFTING: field.drafting, OURS: field.plain}
-    compare(race(f"{field.heading}: text that cannot be guessed", contenders, workload_of, rounds), DRAFTING, [OURS])
+    title = f"{field.heading}: text that cannot be guessed"
+    compare(race(title, contenders, workload_of, 3 * rounds), DRAFTING, [OURS])  # the difference is small
 
 
 def prompt(field, rounds):

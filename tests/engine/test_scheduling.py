@@ -4,6 +4,7 @@ import queue
 import random
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from tests.support.fake_jobs import alone, cached_tokens, cells_of, job, tile, tokens_of
 from tests.support.fake_runner import VOCABULARY, FakeRunner, logits_after
 from tests.support.models import new_engine, only, run_jobs
+from vinotap_service.engine import thread as engine_thread
 from vinotap_service.engine.cache.group import NO_BLOCK
 from vinotap_service.engine.cache.recurrent import RecurrentSpec, StateTable
 from vinotap_service.engine.cache.sliding_window import SlidingWindowSpec
@@ -255,6 +257,26 @@ def test_a_fault_of_the_loop_itself_is_reported():
     thread.grant_turn(math.inf)
     thread.call(lambda: engine.submit(job([1])))
     assert isinstance(crashes.get(timeout=30), ZeroDivisionError)
+
+
+@pytest.mark.parametrize(
+    ("step_seconds", "priority", "sizes"), [(0.007, 0, [1, 4, 4, 2]), (0.02, 0, [1] * 11), (0.007, 1, [1] * 11)]
+)
+def test_quick_steps_share_a_message_but_not_the_first_or_last_token(
+    monkeypatch, step_seconds, priority, sizes
+):
+    runner, messages = FakeRunner(block_count=9), queue.Queue()
+    engine = new_engine(runner, speculation=False)
+    monkeypatch.setattr(engine_thread, "time", SimpleNamespace(monotonic=lambda: 1 + step_seconds * len(runner.steps)))
+
+    def deliver(updates, load):
+        messages.put(sum(isinstance(update, Token) for _, update in updates))
+
+    thread = EngineThread(engine, deliver, yield_turn=print, crashed=messages.put)
+    thread.grant_turn(math.inf)
+    thread.call(lambda: engine.submit(replace(job([1], 11), priority=priority)))
+    assert [messages.get(timeout=30) for _ in sizes] == sizes
+    thread.stop()
 
 
 class FlatCosts:

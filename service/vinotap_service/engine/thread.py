@@ -9,9 +9,9 @@ from collections.abc import Callable
 from vinotap_service.engine.core import Engine, Load, Updates
 from vinotap_service.engine.job import Token
 
-# Sending a message takes CPU from the model. So with many streams and quick steps, a few steps share one.
+# Sending a message takes CPU from the model. So quick steps share one, and more of them with many streams.
 _CROWD = 8
-_HOLD_SECONDS = 0.08
+_HOLD_SECONDS, _CROWD_HOLD_SECONDS = 0.03, 0.08
 
 
 class EngineThread:
@@ -55,7 +55,8 @@ class EngineThread:
                 self._held += self._engine.step()
                 self.load, self.step_began, now = self._engine.load(), None, time.monotonic()
                 next_step_ends = now + (now - began)
-                if not (self._can_wait(self._held) and next_step_ends < delivered_at + _HOLD_SECONDS):
+                hold = _CROWD_HOLD_SECONDS if len(self.load.running) >= _CROWD else _HOLD_SECONDS
+                if not (_can_wait(self._held) and next_step_ends < delivered_at + hold):
                     self._flush()
                     delivered_at = now
         except Exception as error:
@@ -65,11 +66,6 @@ class EngineThread:
         if self._held or self.load != self._delivered_load:
             self._deliver(self._held, self.load)
             self._held, self._delivered_load = [], self.load
-
-    def _can_wait(self, updates: Updates) -> bool:
-        return len(self.load.running) >= _CROWD and all(
-            isinstance(update, Token) and not (job.due or job.token_seconds or job.priority) for job, update in updates
-        )
 
     def _obey(self) -> bool:
         """Applies the queued commands, and sleeps until there is both work and a turn. False means stop."""
@@ -89,3 +85,9 @@ class EngineThread:
             self._turn_ends, self._asked = None, has_work
             self._yield_turn(has_work)
         return False
+
+
+def _can_wait(updates: Updates) -> bool:
+    return all(
+        isinstance(update, Token) and not (job.due or job.token_seconds or job.priority) for job, update in updates
+    )
