@@ -13,7 +13,9 @@ from tests.support.models import new_engine, run_jobs
 from vinotap_service.engine.cache.recurrent import RecurrentSpec
 from vinotap_service.engine.cache.sliding_window import SlidingWindowSpec
 from vinotap_service.engine.decoding import draft_model
+from vinotap_service.engine.decoding.acceptance import Guess
 from vinotap_service.engine.decoding.draft_lengths import DraftLengths, follow
+from vinotap_service.engine.decoding.prompt_lookup import Lookup
 from vinotap_service.engine.runner import Draft
 from vinotap_service.engine.sampling import Sampling
 
@@ -102,6 +104,17 @@ def test_the_number_of_guesses_follows_their_acceptance_and_their_cost(costs):
     costs["guess"] = 0.3
     assert good > fair > guesses_per_step(0.6)
     assert 0 < guesses_per_step(100) < 0.15  # it still tries now and then
+
+
+@pytest.mark.parametrize("guess", [0.07, 0.14])
+def test_a_draft_that_always_misses_costs_little(costs, monkeypatch, guess):
+    monkeypatch.setattr(Lookup, "guess", lambda self: Guess())
+    costs["guess"], runner, guesser = guess, FakeRunner(200), Guesser(200, width=1)
+    one = replace(job([1, 2], 128), sampling=Sampling(logit_bias={0: -100}, seed=1))
+    run_jobs(engine_with(runner, guesser), one)
+    rows = sum(chunk.drafted for step in runner.steps for chunk in step)
+    assert len(runner.steps) == 128
+    assert 0 < len(guesser.steps) * guess + rows * costs["row"] < 0.03 * 128  # of 5%, the rest is for catching up
 
 
 def test_the_draft_is_tried_again_after_a_stall(monkeypatch):

@@ -262,9 +262,7 @@ def test_a_fault_of_the_loop_itself_is_reported():
 @pytest.mark.parametrize(
     ("step_seconds", "priority", "sizes"), [(0.007, 0, [1, 4, 4, 2]), (0.02, 0, [1] * 11), (0.007, 1, [1] * 11)]
 )
-def test_quick_steps_share_a_message_but_not_the_first_or_last_token(
-    monkeypatch, step_seconds, priority, sizes
-):
+def test_quick_steps_share_a_message_but_not_the_first_or_last_token(monkeypatch, step_seconds, priority, sizes):
     runner, messages = FakeRunner(block_count=9), queue.Queue()
     engine = new_engine(runner, speculation=False)
     monkeypatch.setattr(engine_thread, "time", SimpleNamespace(monotonic=lambda: 1 + step_seconds * len(runner.steps)))

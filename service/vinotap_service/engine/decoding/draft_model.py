@@ -21,6 +21,7 @@ from vinotap_service.errors import RequestError
 _CONFIDENCES, _PRIOR = (0.15, 0.3, 0.5, 0.7, 0.9), dict(enumerate((0.3, 0.42, 0.55, 0.7, 0.85, 0.96)))
 _ANY = 0  # the one kind in the record of all guesses
 _USUAL_RATE, _LONG_MEMORY = 0.7, 0.99  # long enough for the rate to fall below the cost of the cheapest draft
+_PATIENCE, _LONGEST_REST = 4, 64  # misses in a row before the draft rests, and tokens
 _STEP_TOKENS = 256
 _FEW_TOKENS = 16  # a step of more is a prefill
 
@@ -37,6 +38,8 @@ class Drafting:
     overall: Acceptance = field(default_factory=lambda: Acceptance({_ANY: _USUAL_RATE}, _LONG_MEMORY))
     kinds: list[int] = field(default_factory=list)  # of the guess's tokens
     guessed_at: int = 0
+    misses: int = 0  # first guesses in a row
+    rests_until: int = 0  # a length of the sequence
     guide: Guide | None = None  # has followed the guess
     # Guesses are computed in a fork, since recurrent state cannot be rolled back.
     fork: SequenceCache | None = None
@@ -56,9 +59,14 @@ class Drafting:
         actual = self.sequence.tokens[self.guessed_at :][: len(self.kinds)]
         self.by_confidence.judge(list(zip(self.guess.tokens, self.kinds, strict=True)), actual)
         self.overall.judge([(token, _ANY) for token in self.guess.tokens], actual)
+        length = len(self.sequence.tokens)
         if not self.kinds:
             self.overall.fade()
-        self.guess, self.kinds, self.guessed_at, self.is_open = Guess(), [], len(self.sequence.tokens), True
+        elif actual:
+            self.misses = 0 if actual[0] == self.guess.tokens[0] else self.misses + 1
+            if self.misses >= _PATIENCE:  # an average would take many more misses to show that the text has changed
+                self.rests_until = length + min(2 << (self.misses - _PATIENCE), _LONGEST_REST)
+        self.guess, self.kinds, self.guessed_at, self.is_open = Guess(), [], length, length >= self.rests_until
         self.guide = None
 
     def end(self) -> None:

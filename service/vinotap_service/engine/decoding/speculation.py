@@ -76,7 +76,8 @@ class SpeculativeDecoding(Strategy):
         states = [
             state
             for sequence, state in followed.items()
-            if sum(looked_up[sequence].chances) < sum(state.rate**count for count in range(1, _USUAL_GUESSES + 1))
+            if state.is_open
+            and sum(looked_up[sequence].chances) < sum(state.rate**count for count in range(1, _USUAL_GUESSES + 1))
             and state.lag * model.prefill_seconds <= _CATCH_UP_SHARE * min(_remaining(state), _USUAL_REPLY) * plain
         ]
         batch, spent = len(looked_up), 0.0
