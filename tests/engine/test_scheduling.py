@@ -260,9 +260,9 @@ def test_a_fault_of_the_loop_itself_is_reported():
 
 
 @pytest.mark.parametrize(
-    ("step_seconds", "priority", "sizes"), [(0.007, 0, [1, 4, 4, 2]), (0.02, 0, [1] * 11), (0.007, 1, [1] * 11)]
+    ("step_seconds", "priority", "sizes"), [(0.007, 0, [1] * 16 + [4, 4, 2]), (0.02, 0, [1] * 26), (0.007, 1, [1] * 26)]
 )
-def test_quick_steps_share_a_message_but_not_the_first_or_last_token(monkeypatch, step_seconds, priority, sizes):
+def test_quick_steps_share_a_message_once_a_reply_is_under_way(monkeypatch, step_seconds, priority, sizes):
     runner, messages = FakeRunner(block_count=9), queue.Queue()
     engine = new_engine(runner, speculation=False)
     monkeypatch.setattr(engine_thread, "time", SimpleNamespace(monotonic=lambda: 1 + step_seconds * len(runner.steps)))
@@ -272,7 +272,7 @@ def test_quick_steps_share_a_message_but_not_the_first_or_last_token(monkeypatch
 
     thread = EngineThread(engine, deliver, yield_turn=print, crashed=messages.put)
     thread.grant_turn(math.inf)
-    thread.call(lambda: engine.submit(replace(job([1], 11), priority=priority)))
+    thread.call(lambda: engine.submit(replace(job([1], 26), priority=priority)))
     assert [messages.get(timeout=30) for _ in sizes] == sizes
     thread.stop()
 

@@ -12,6 +12,7 @@ from vinotap_service.engine.job import Token
 # Sending a message takes CPU from the model. So quick steps share one, and more of them with many streams.
 _CROWD = 8
 _HOLD_SECONDS, _CROWD_HOLD_SECONDS = 0.03, 0.08
+_OPENING_TOKENS = 16  # a caller waits on these: a suggestion, a label, or the first words to read
 
 
 class EngineThread:
@@ -55,8 +56,7 @@ class EngineThread:
                 self._held += self._engine.step()
                 self.load, self.step_began, now = self._engine.load(), None, time.monotonic()
                 next_step_ends = now + (now - began)
-                hold = _CROWD_HOLD_SECONDS if len(self.load.running) >= _CROWD else _HOLD_SECONDS
-                if not (_can_wait(self._held) and next_step_ends < delivered_at + hold):
+                if not (_can_wait(self._held) and next_step_ends < delivered_at + _hold_seconds(self.load)):
                     self._flush()
                     delivered_at = now
         except Exception as error:
@@ -85,6 +85,13 @@ class EngineThread:
             self._turn_ends, self._asked = None, has_work
             self._yield_turn(has_work)
         return False
+
+
+def _hold_seconds(load: Load) -> float:
+    if len(load.running) >= _CROWD:
+        return _CROWD_HOLD_SECONDS
+    under_way = all(computed >= len(job.prompt.tokens) + _OPENING_TOKENS for job, computed in load.running.items())
+    return _HOLD_SECONDS if under_way else 0
 
 
 def _can_wait(updates: Updates) -> bool:
