@@ -50,14 +50,20 @@ def test_large_requests_share_a_bound_and_small_ones_pass(cramped_server):
     def post(padding):
         return cramped_server.http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 1, "x": " " * padding})
 
-    with socket.create_connection(("127.0.0.1", cramped_server.http_port)) as unfinished:
-        unfinished.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 999999\r\n\r\n")
-        assert post(600_000).status_code == 200
-        unfinished.sendall(b" " * 600_000)
-        refused = wait_for(lambda: (reply := post(600_000)).status_code == 429 and reply)
-        assert "--max-buffered-mb" in refused.text
-        assert refused.headers["retry-after"] == "1"
-        assert post(0).status_code == 200
+    def refusal_beside_an_unfinished_request():
+        """If the two bodies arrive at once, the unfinished one may be refused instead, so it is worth another try."""
+        with socket.create_connection(("127.0.0.1", cramped_server.http_port)) as unfinished:
+            unfinished.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 999999\r\n\r\n")
+            assert post(600_000).status_code == 200
+            unfinished.sendall(b" " * 600_000)
+            assert post(0).status_code == 200
+            refused = post(600_000)
+            assert post(0).status_code == 200
+            return refused.status_code == 429 and refused
+
+    refused = wait_for(refusal_beside_an_unfinished_request)
+    assert "--max-buffered-mb" in refused.text
+    assert refused.headers["retry-after"] == "1"
     wait_for(lambda: post(600_000).status_code == 200)
 
 

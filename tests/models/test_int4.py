@@ -105,7 +105,7 @@ def test_the_converter_calibrates_on_a_file_and_refuses_a_short_one_first(tiny, 
 def options(tmp_path, monkeypatch):
     """Of a hub model, whose conversion only notes its method."""
 
-    def download(target, options, report):
+    def download(target, options, report, vet):
         (target / "config.json").write_text("{}")
         if options.int4_method != "rtn":
             (target / RECORD).touch()
