@@ -26,7 +26,7 @@ _HEADERS = [
 @dataclass(frozen=True, slots=True)
 class Framing:
     content_type: bytes
-    frame: str  # a format string, where "{}" is the chunk
+    frame: str  # a format string, where "{0}" is the chunk as JSON, and "{1[type]}" its field "type"
     ending: str
     keep_alive: str
     failure: Callable[[ApiError], Json]
@@ -36,6 +36,7 @@ class Framing:
 SSE = Framing(
     b"text/event-stream; charset=utf-8", "data: {}\n\n", "data: [DONE]\n\n", ": keep-alive\n\n", ApiError.body
 )
+NAMED_EVENT = "event: {1[type]}\ndata: {0}\n\n"
 
 
 class Stream(Response):
@@ -84,9 +85,8 @@ class Stream(Response):
     async def _send_chunk(self, send: Send, chunk: Json | None) -> None:
         if chunk is not None:
             # ASCII only: some clients split lines at U+2028 and U+0085 too.
-            await self._send(
-                send, self._framing.frame.format(json.dumps(chunk, separators=(",", ":"), allow_nan=False))
-            )
+            text = json.dumps(chunk, separators=(",", ":"), allow_nan=False)
+            await self._send(send, self._framing.frame.format(text, chunk))
 
     async def _send(self, send: Send, text: str) -> None:
         self._last_sent = time.monotonic()

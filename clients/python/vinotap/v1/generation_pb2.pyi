@@ -186,6 +186,11 @@ class GenerateRequest(_message.Message):
     FUTURE_ENTROPY_FIELD_NUMBER: _builtins.int
     BUDGET_FIELD_NUMBER: _builtins.int
     KEEP_ALIVE_SECONDS_FIELD_NUMBER: _builtins.int
+    CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
+    SUFFIX_FIELD_NUMBER: _builtins.int
+    TRUNCATE_FIELD_NUMBER: _builtins.int
+    THINKING_BUDGET_FIELD_NUMBER: _builtins.int
+    REPETITION_WINDOW_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """Raw text to continue. It may hold control tokens."""
     model: _builtins.str
@@ -227,7 +232,9 @@ class GenerateRequest(_message.Message):
     enable_thinking: _builtins.bool
     """Whether the model thinks first. Unset follows `reasoning_effort`, else the operator's flag."""
     reasoning_effort: Global___ReasoningEffort.ValueType
-    """Above minimal, turns thinking on, and sets the budget of tokens after which the thought is closed."""
+    """Above minimal, turns thinking on, and sets the budget of tokens after which the thought is closed.
+    A model that cannot think passes it over, with a warning.
+    """
     prediction: _builtins.str
     """Text that much of the reply is expected to repeat. It can make the reply faster, and never changes it."""
     conversation_id: _builtins.str
@@ -240,6 +247,18 @@ class GenerateRequest(_message.Message):
     """How long the model stays loaded once it is idle: 0 unloads it after this request, and below 0 keeps it.
     Heeded only where several models are served and the caller may unload them.
     """
+    continue_final_message: _builtins.bool
+    """The last message is an assistant's unfinished reply, and the model goes on from its end. Only the rest is returned."""
+    suffix: _builtins.str
+    """The text after the gap that the model fills, where the raw prompt is the text before it. Neither holds control
+    tokens then. UNSUPPORTED for a model without tokens for filling in the middle.
+    """
+    truncate: _builtins.bool
+    """Drops the oldest messages of a chat that is longer than the context. System messages and the last turn stay."""
+    thinking_budget: _builtins.int
+    """Closes a thought after this many tokens, in the place of the budget of `reasoning_effort`. It turns no thinking on."""
+    repetition_window: _builtins.int
+    """How many of the latest tokens `repetition_penalty` looks at. -1 or unset means all, and 0 none."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[_message_pb2.Message]:
         """A chat, which is rendered with the model's chat template."""
@@ -317,10 +336,15 @@ class GenerateRequest(_message.Message):
         future_entropy: _entropy_pb2.FutureEntropy | None = ...,
         budget: _budget_pb2.Budget | None = ...,
         keep_alive_seconds: _builtins.float | None = ...,
+        continue_final_message: _builtins.bool = ...,
+        suffix: _builtins.str = ...,
+        truncate: _builtins.bool = ...,
+        thinking_budget: _builtins.int | None = ...,
+        repetition_window: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_do_sample", b"_do_sample", "_enable_thinking", b"_enable_thinking", "_frequency_penalty", b"_frequency_penalty", "_keep_alive_seconds", b"_keep_alive_seconds", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "budget", b"budget", "chat_template_kwargs", b"chat_template_kwargs", "do_sample", b"do_sample", "enable_thinking", b"enable_thinking", "frequency_penalty", b"frequency_penalty", "future_entropy", b"future_entropy", "keep_alive_seconds", b"keep_alive_seconds", "max_tokens", b"max_tokens", "min_p", b"min_p", "n", b"n", "output_format", b"output_format", "parallel_tool_calls", b"parallel_tool_calls", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "tool_choice", b"tool_choice", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_do_sample", b"_do_sample", "_enable_thinking", b"_enable_thinking", "_frequency_penalty", b"_frequency_penalty", "_keep_alive_seconds", b"_keep_alive_seconds", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_repetition_penalty", b"_repetition_penalty", "_repetition_window", b"_repetition_window", "_seed", b"_seed", "_temperature", b"_temperature", "_thinking_budget", b"_thinking_budget", "_top_k", b"_top_k", "_top_p", b"_top_p", "budget", b"budget", "chat_template_kwargs", b"chat_template_kwargs", "do_sample", b"do_sample", "enable_thinking", b"enable_thinking", "frequency_penalty", b"frequency_penalty", "future_entropy", b"future_entropy", "keep_alive_seconds", b"keep_alive_seconds", "max_tokens", b"max_tokens", "min_p", b"min_p", "n", b"n", "output_format", b"output_format", "parallel_tool_calls", b"parallel_tool_calls", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "repetition_penalty", b"repetition_penalty", "repetition_window", b"repetition_window", "seed", b"seed", "temperature", b"temperature", "thinking_budget", b"thinking_budget", "tool_choice", b"tool_choice", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_do_sample", b"_do_sample", "_enable_thinking", b"_enable_thinking", "_frequency_penalty", b"_frequency_penalty", "_keep_alive_seconds", b"_keep_alive_seconds", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "budget", b"budget", "chat_template_kwargs", b"chat_template_kwargs", "conversation_id", b"conversation_id", "do_sample", b"do_sample", "echo", b"echo", "enable_thinking", b"enable_thinking", "frequency_penalty", b"frequency_penalty", "future_entropy", b"future_entropy", "ignore_eos", b"ignore_eos", "keep_alive_seconds", b"keep_alive_seconds", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "min_p", b"min_p", "model", b"model", "n", b"n", "output_format", b"output_format", "parallel_tool_calls", b"parallel_tool_calls", "prediction", b"prediction", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "prompts", b"prompts", "reasoning_effort", b"reasoning_effort", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "tool_choice", b"tool_choice", "tools", b"tools", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_do_sample", b"_do_sample", "_enable_thinking", b"_enable_thinking", "_frequency_penalty", b"_frequency_penalty", "_keep_alive_seconds", b"_keep_alive_seconds", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_repetition_penalty", b"_repetition_penalty", "_repetition_window", b"_repetition_window", "_seed", b"_seed", "_temperature", b"_temperature", "_thinking_budget", b"_thinking_budget", "_top_k", b"_top_k", "_top_p", b"_top_p", "budget", b"budget", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "conversation_id", b"conversation_id", "do_sample", b"do_sample", "echo", b"echo", "enable_thinking", b"enable_thinking", "frequency_penalty", b"frequency_penalty", "future_entropy", b"future_entropy", "ignore_eos", b"ignore_eos", "keep_alive_seconds", b"keep_alive_seconds", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "min_p", b"min_p", "model", b"model", "n", b"n", "output_format", b"output_format", "parallel_tool_calls", b"parallel_tool_calls", "prediction", b"prediction", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "prompts", b"prompts", "reasoning_effort", b"reasoning_effort", "repetition_penalty", b"repetition_penalty", "repetition_window", b"repetition_window", "seed", b"seed", "stop", b"stop", "suffix", b"suffix", "temperature", b"temperature", "thinking_budget", b"thinking_budget", "tool_choice", b"tool_choice", "tools", b"tools", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "truncate", b"truncate", "turn_id", b"turn_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__do_sample: _TypeAlias = _typing.Literal["do_sample"]  # noqa: Y015
     _WhichOneofArgType__do_sample: _TypeAlias = _typing.Literal["_do_sample", b"_do_sample"]  # noqa: Y015
@@ -344,10 +368,14 @@ class GenerateRequest(_message.Message):
     _WhichOneofArgType__prompt: _TypeAlias = _typing.Literal["_prompt", b"_prompt"]  # noqa: Y015
     _WhichOneofReturnType__repetition_penalty: _TypeAlias = _typing.Literal["repetition_penalty"]  # noqa: Y015
     _WhichOneofArgType__repetition_penalty: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty"]  # noqa: Y015
+    _WhichOneofReturnType__repetition_window: _TypeAlias = _typing.Literal["repetition_window"]  # noqa: Y015
+    _WhichOneofArgType__repetition_window: _TypeAlias = _typing.Literal["_repetition_window", b"_repetition_window"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
     _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
     _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
+    _WhichOneofReturnType__thinking_budget: _TypeAlias = _typing.Literal["thinking_budget"]  # noqa: Y015
+    _WhichOneofArgType__thinking_budget: _TypeAlias = _typing.Literal["_thinking_budget", b"_thinking_budget"]  # noqa: Y015
     _WhichOneofReturnType__top_k: _TypeAlias = _typing.Literal["top_k"]  # noqa: Y015
     _WhichOneofArgType__top_k: _TypeAlias = _typing.Literal["_top_k", b"_top_k"]  # noqa: Y015
     _WhichOneofReturnType__top_p: _TypeAlias = _typing.Literal["top_p"]  # noqa: Y015
@@ -375,9 +403,13 @@ class GenerateRequest(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__repetition_penalty) -> _WhichOneofReturnType__repetition_penalty | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__repetition_window) -> _WhichOneofReturnType__repetition_window | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__thinking_budget) -> _WhichOneofReturnType__thinking_budget | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_k) -> _WhichOneofReturnType__top_k | None: ...
     @_typing.overload
@@ -542,10 +574,12 @@ class GenerateResponse(_message.Message):
     DONE_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
     TOOL_CALL_FIELD_NUMBER: _builtins.int
+    TOOL_CALL_PIECE_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
     TOKEN_LATENCY_MS_FIELD_NUMBER: _builtins.int
+    STOP_STRING_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """The next piece of a choice, in whole characters."""
     echo: _builtins.str
@@ -560,6 +594,8 @@ class GenerateResponse(_message.Message):
     """The tokens generated so far, over all choices."""
     token_latency_ms: _builtins.float
     """The time between the reply's latest token and the one before it, or the request's arrival."""
+    stop_string: _builtins.str
+    """With `finish_reason`: the stop string that ended the choice, if one did."""
     @_builtins.property
     def accepted(self) -> Global___Accepted:
         """The first event: the request is valid and has been admitted."""
@@ -570,7 +606,13 @@ class GenerateResponse(_message.Message):
 
     @_builtins.property
     def tool_call(self) -> _message_pb2.ToolCall:
-        """A whole call of a tool."""
+        """A whole call of a tool. It repeats the `tool_call_piece` events before it."""
+
+    @_builtins.property
+    def tool_call_piece(self) -> Global___ToolCallPiece:
+        """The next piece of a call, as it is written. If no `tool_call` follows, the call was cut short, and the choice
+        ends with FINISH_REASON_LENGTH.
+        """
 
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprob]:
@@ -586,20 +628,56 @@ class GenerateResponse(_message.Message):
         done: Global___Summary | None = ...,
         reasoning: _builtins.str = ...,
         tool_call: _message_pb2.ToolCall | None = ...,
+        tool_call_piece: Global___ToolCallPiece | None = ...,
         choice: _builtins.int = ...,
         logprobs: _abc.Iterable[Global___TokenLogprob] | None = ...,
         completion_tokens: _builtins.int = ...,
         token_latency_ms: _builtins.float = ...,
+        stop_string: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "done", b"done", "echo", b"echo", "event", b"event", "finish_reason", b"finish_reason", "reasoning", b"reasoning", "text", b"text", "tool_call", b"tool_call"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "done", b"done", "echo", b"echo", "event", b"event", "finish_reason", b"finish_reason", "reasoning", b"reasoning", "text", b"text", "tool_call", b"tool_call", "tool_call_piece", b"tool_call_piece"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "choice", b"choice", "completion_tokens", b"completion_tokens", "done", b"done", "echo", b"echo", "event", b"event", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "reasoning", b"reasoning", "text", b"text", "token_latency_ms", b"token_latency_ms", "tool_call", b"tool_call"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "choice", b"choice", "completion_tokens", b"completion_tokens", "done", b"done", "echo", b"echo", "event", b"event", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "reasoning", b"reasoning", "stop_string", b"stop_string", "text", b"text", "token_latency_ms", b"token_latency_ms", "tool_call", b"tool_call", "tool_call_piece", b"tool_call_piece"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["accepted", "text", "echo", "finish_reason", "done", "reasoning", "tool_call"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["accepted", "text", "echo", "finish_reason", "done", "reasoning", "tool_call", "tool_call_piece"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
 Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
+
+@_typing.final
+class ToolCallPiece(_message.Message):
+    """A piece of a tool call. Each call has at least one, and a choice's calls come one after another."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    """The call's place among those of its choice, from 0."""
+    id: _builtins.str
+    """The call's id, in its first piece only."""
+    name: _builtins.str
+    """The tool's name, in its first piece only."""
+    arguments: _builtins.str
+    """The next part of the arguments' text. A call's parts, joined, are its `arguments`."""
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        id: _builtins.str = ...,
+        name: _builtins.str = ...,
+        arguments: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "id", b"id", "index", b"index", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ToolCallPiece: _TypeAlias = ToolCallPiece  # noqa: Y015
 
 @_typing.final
 class Accepted(_message.Message):
@@ -613,6 +691,7 @@ class Accepted(_message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
+    DROPPED_MESSAGES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Identifies the reply."""
     model: _builtins.str
@@ -623,9 +702,11 @@ class Accepted(_message.Message):
     """The length of all prompts, pictures included."""
     choices: _builtins.int
     """How many choices will follow."""
+    dropped_messages: _builtins.int
+    """How many messages `truncate` dropped."""
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Options that are served, but are likely to disappoint."""
+        """Hints that were passed over, and options that are served but are likely to disappoint."""
 
     def __init__(
         self,
@@ -636,10 +717,11 @@ class Accepted(_message.Message):
         prompt_tokens: _builtins.int = ...,
         choices: _builtins.int = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
+        dropped_messages: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "id", b"id", "model", b"model", "prompt_tokens", b"prompt_tokens", "system_fingerprint", b"system_fingerprint", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "dropped_messages", b"dropped_messages", "id", b"id", "model", b"model", "prompt_tokens", b"prompt_tokens", "system_fingerprint", b"system_fingerprint", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -845,6 +927,7 @@ class Timing(_message.Message):
     TTFT_MS_FIELD_NUMBER: _builtins.int
     TOTAL_MS_FIELD_NUMBER: _builtins.int
     TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
+    LOAD_MS_FIELD_NUMBER: _builtins.int
     queue_ms: _builtins.float
     """From entering the engine's queue to the start of the first step."""
     ttft_ms: _builtins.float
@@ -853,6 +936,8 @@ class Timing(_message.Message):
     """From arrival to the end."""
     tokens_per_second: _builtins.float
     """The rate of the tokens that followed the first step's, over all choices; 0 if there were none."""
+    load_ms: _builtins.float
+    """The wait for the model to load; 0 if it was loaded. It is a part of `ttft_ms` and `total_ms`."""
     def __init__(
         self,
         *,
@@ -860,10 +945,11 @@ class Timing(_message.Message):
         ttft_ms: _builtins.float = ...,
         total_ms: _builtins.float = ...,
         tokens_per_second: _builtins.float = ...,
+        load_ms: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["queue_ms", b"queue_ms", "tokens_per_second", b"tokens_per_second", "total_ms", b"total_ms", "ttft_ms", b"ttft_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["load_ms", b"load_ms", "queue_ms", b"queue_ms", "tokens_per_second", b"tokens_per_second", "total_ms", b"total_ms", "ttft_ms", b"ttft_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -908,12 +994,15 @@ class GenerateUnaryResponse(_message.Message):
     TURN_FIELD_NUMBER: _builtins.int
     SPENDING_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
+    DROPPED_MESSAGES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Identifies the reply."""
     model: _builtins.str
     """The model that answered."""
     system_fingerprint: _builtins.str
     """Changes with the weights, the runtime and the settings that affect results."""
+    dropped_messages: _builtins.int
+    """As in Accepted."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]:
         """The choices, in the order of their indexes."""
@@ -950,10 +1039,11 @@ class GenerateUnaryResponse(_message.Message):
         turn: Global___StoredTurn | None = ...,
         spending: _budget_pb2.Spending | None = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
+        dropped_messages: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spending", b"spending", "timing", b"timing", "turn", b"turn", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "id", b"id", "model", b"model", "spending", b"spending", "system_fingerprint", b"system_fingerprint", "timing", b"timing", "turn", b"turn", "usage", b"usage", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "dropped_messages", b"dropped_messages", "id", b"id", "model", b"model", "spending", b"spending", "system_fingerprint", b"system_fingerprint", "timing", b"timing", "turn", b"turn", "usage", b"usage", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -970,12 +1060,15 @@ class Choice(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
+    STOP_STRING_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """The generated text, after the prompt if the request set `echo`."""
     finish_reason: Global___FinishReason.ValueType
     """Why it ended."""
     reasoning: _builtins.str
     """What the model thought."""
+    stop_string: _builtins.str
+    """The stop string that ended it, if one did."""
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprob]:
         """The tokens of `text`, if the request set `logprobs`."""
@@ -992,10 +1085,11 @@ class Choice(_message.Message):
         logprobs: _abc.Iterable[Global___TokenLogprob] | None = ...,
         reasoning: _builtins.str = ...,
         tool_calls: _abc.Iterable[_message_pb2.ToolCall] | None = ...,
+        stop_string: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "logprobs", b"logprobs", "reasoning", b"reasoning", "text", b"text", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "logprobs", b"logprobs", "reasoning", b"reasoning", "stop_string", b"stop_string", "text", b"text", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1011,6 +1105,7 @@ class AutocompleteRequest(_message.Message):
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    SUFFIX_FIELD_NUMBER: _builtins.int
     context: _builtins.str
     """All that comes before the cursor. It holds no control tokens, whatever is typed."""
     max_tokens: _builtins.int
@@ -1019,6 +1114,8 @@ class AutocompleteRequest(_message.Message):
     """Comes back with the answer."""
     model: _builtins.str
     """As in GenerateRequest."""
+    suffix: _builtins.str
+    """What comes after the cursor. Unless it is blank, it fails for a model without tokens for filling in the middle."""
     def __init__(
         self,
         *,
@@ -1026,10 +1123,11 @@ class AutocompleteRequest(_message.Message):
         max_tokens: _builtins.int | None = ...,
         id: _builtins.str = ...,
         model: _builtins.str = ...,
+        suffix: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "max_tokens", b"max_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "context", b"context", "id", b"id", "max_tokens", b"max_tokens", "model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "context", b"context", "id", b"id", "max_tokens", b"max_tokens", "model", b"model", "suffix", b"suffix"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
@@ -1089,11 +1187,18 @@ class TokenizeRequest(_message.Message):
     ENABLE_THINKING_FIELD_NUMBER: _builtins.int
     CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    TOOL_CHOICE_FIELD_NUMBER: _builtins.int
+    REASONING_EFFORT_FIELD_NUMBER: _builtins.int
+    CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """Raw text, which may hold control tokens."""
     enable_thinking: _builtins.bool
     """As in GenerateRequest."""
     model: _builtins.str
+    """As in GenerateRequest."""
+    reasoning_effort: Global___ReasoningEffort.ValueType
+    """As in GenerateRequest."""
+    continue_final_message: _builtins.bool
     """As in GenerateRequest."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[_message_pb2.Message]:
@@ -1107,6 +1212,10 @@ class TokenizeRequest(_message.Message):
     def chat_template_kwargs(self) -> _struct_pb2.Struct:
         """As in GenerateRequest."""
 
+    @_builtins.property
+    def tool_choice(self) -> Global___ToolChoice:
+        """As in GenerateRequest."""
+
     def __init__(
         self,
         *,
@@ -1116,10 +1225,13 @@ class TokenizeRequest(_message.Message):
         enable_thinking: _builtins.bool | None = ...,
         chat_template_kwargs: _struct_pb2.Struct | None = ...,
         model: _builtins.str = ...,
+        tool_choice: Global___ToolChoice | None = ...,
+        reasoning_effort: Global___ReasoningEffort.ValueType = ...,
+        continue_final_message: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_enable_thinking", b"_enable_thinking", "_prompt", b"_prompt", "chat_template_kwargs", b"chat_template_kwargs", "enable_thinking", b"enable_thinking", "prompt", b"prompt"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_enable_thinking", b"_enable_thinking", "_prompt", b"_prompt", "chat_template_kwargs", b"chat_template_kwargs", "enable_thinking", b"enable_thinking", "prompt", b"prompt", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_enable_thinking", b"_enable_thinking", "_prompt", b"_prompt", "chat_template_kwargs", b"chat_template_kwargs", "enable_thinking", b"enable_thinking", "messages", b"messages", "model", b"model", "prompt", b"prompt", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_enable_thinking", b"_enable_thinking", "_prompt", b"_prompt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "enable_thinking", b"enable_thinking", "messages", b"messages", "model", b"model", "prompt", b"prompt", "reasoning_effort", b"reasoning_effort", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__enable_thinking: _TypeAlias = _typing.Literal["enable_thinking"]  # noqa: Y015
     _WhichOneofArgType__enable_thinking: _TypeAlias = _typing.Literal["_enable_thinking", b"_enable_thinking"]  # noqa: Y015

@@ -201,7 +201,7 @@ class ToolCall(_message.Message):
     name: _builtins.str
     """The tool's name."""
     arguments: _builtins.str
-    """The arguments, as the text of a JSON object."""
+    """The arguments, as the text of a JSON object. In a request's history, broken text is accepted too."""
     def __init__(
         self,
         *,
@@ -228,7 +228,7 @@ class Tool(_message.Message):
     PARAMETERS_FIELD_NUMBER: _builtins.int
     STRICT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Letters, digits, "_", "-" and ".", at most 128, and unique in the request."""
+    """Letters, digits, "_", "-", ".", "/" and ":", at most 128, and unique in the request."""
     description: _builtins.str
     """What it does, for the model."""
     parameters: _builtins.str

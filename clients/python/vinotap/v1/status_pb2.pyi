@@ -247,6 +247,8 @@ class Model(_message.Message):
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     DIGEST_FIELD_NUMBER: _builtins.int
     CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
+    INFILL_FIELD_NUMBER: _builtins.int
+    LICENSE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The name that replies carry."""
     family: _builtins.str
@@ -277,6 +279,10 @@ class Model(_message.Message):
     """A SHA-256, in hex, of its identity and of the settings that affect results."""
     chat_template: _builtins.str
     """Its chat template in Jinja. Empty if it takes raw prompts only."""
+    infill: _builtins.bool
+    """Whether it has the tokens to fill in the middle, and so takes a `suffix`."""
+    license: _builtins.str
+    """Its licence as its files state it: the text of its licence file, else the name in its model card. It may be empty."""
     def __init__(
         self,
         *,
@@ -295,10 +301,12 @@ class Model(_message.Message):
         size_bytes: _builtins.int = ...,
         digest: _builtins.str = ...,
         chat_template: _builtins.str = ...,
+        infill: _builtins.bool = ...,
+        license: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "context_length", b"context_length", "created", b"created", "device", b"device", "digest", b"digest", "engine", b"engine", "family", b"family", "id", b"id", "parameters", b"parameters", "precision", b"precision", "size_bytes", b"size_bytes", "thinking", b"thinking", "tools", b"tools", "vision", b"vision", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "context_length", b"context_length", "created", b"created", "device", b"device", "digest", b"digest", "engine", b"engine", "family", b"family", "id", b"id", "infill", b"infill", "license", b"license", "parameters", b"parameters", "precision", b"precision", "size_bytes", b"size_bytes", "thinking", b"thinking", "tools", b"tools", "vision", b"vision", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

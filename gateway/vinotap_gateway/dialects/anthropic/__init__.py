@@ -1,0 +1,6 @@
+"""Anthropic's Messages API."""
+
+from vinotap_gateway.core.dialect import Dialect, authorization_header
+from vinotap_gateway.core.errors import ApiError
+
+DIALECT = Dialect([], paths=("/v1/messages",), error_body=ApiError.body, key_of=authorization_header)
