@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-# Fixed whitespace: a model cannot fill its reply with blanks, and more tokens are forced, which is faster.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# A model that may not indent as it was trained to often closes a list at once. The bound rules out endless blanks.
+_LAYOUT = {"whitespace_pattern": r"[ \t\r\n]{1,8}"}
 
 
 def json_rule(schema: dict[str, Any], exact: bool) -> str:
