@@ -43,7 +43,7 @@ class GuardAccess:
         )
         if scope["type"] == "websocket" and is_foreign:
             return ApiError(403, "origin_not_allowed", "Pages from this origin may not call (--cors-origin).")
-        authorization = dialect_of(scope).key_of(request)
+        authorization = (dialect := dialect_of(scope)).key_of(request)
         if authorization.isascii() and authorization.isprintable() and 0 < len(authorization) < 1024:
             request.state.metadata["authorization"] = authorization
         if tenant := self._keys.tenant_of(authorization):  # stated for a service that has no keys of its own
@@ -51,7 +51,7 @@ class GuardAccess:
             request.state.metadata |= {OPERATOR: "true"} if self._keys.is_operator(authorization) else {}
         if tenant is not None or is_open(scope["path"]):
             return None
-        return ApiError(401, "invalid_api_key", 'The API key is missing or wrong. Send "Authorization: Bearer KEY".')
+        return ApiError(401, "invalid_api_key", f'The API key is missing or wrong. Send "{dialect.key_header}".')
 
     def _is_own(self, host: str) -> bool:
         """Stops DNS rebinding, where a site points its own name at loopback to call as the same origin."""

@@ -13,6 +13,7 @@ from pydantic_core import from_json
 from vinotap import limits
 from vinotap.limits import MIB
 from vinotap.v1.generation_pb2 import GenerateRequest
+from vinotap_gateway.core import hints
 from vinotap_gateway.core.context import options_of, with_budget
 from vinotap_gateway.core.errors import ApiError
 from vinotap_gateway.options import GatewayOptions
@@ -40,6 +41,13 @@ def refuse_unsupported(body: BaseModel, harmless: Mapping[str, tuple[Any, ...]])
     for name, value in (body.model_extra or {}).items():
         if name in harmless and value not in harmless[name]:
             raise ApiError(400, "unsupported", f"{name} is not supported by this server.", name)
+
+
+def pass_over_hints(body: BaseModel, harmless: Mapping[str, tuple[Any, ...]]) -> None:
+    """As `refuse_unsupported`, for fields that only hint. The reply warns of each."""
+    for name, value in (body.model_extra or {}).items():
+        if name in harmless and value not in harmless[name]:
+            hints.pass_over(name)
 
 
 async def read_request(

@@ -19,10 +19,17 @@ class Dialect:
     paths: tuple[str, ...]  # the prefixes that it owns; of all dialects' prefixes, the longest match wins
     error_body: Callable[[ApiError], Json]
     key_of: Callable[[HTTPConnection], str]  # the caller's key as "Bearer KEY", or ""
+    key_header: str = "Authorization: Bearer KEY"  # what a 401 tells the caller to send
 
 
 def authorization_header(request: HTTPConnection) -> str:
     return request.headers.get("authorization", "")
+
+
+def api_key_or_authorization(request: HTTPConnection) -> str:
+    """Anthropic's clients send their key in x-api-key. Some send both headers, and then Authorization counts."""
+    key = request.headers.get("x-api-key")
+    return authorization_header(request) or (f"Bearer {key}" if key else "")
 
 
 def dialect_of(scope: Scope) -> Dialect:

@@ -1,13 +1,16 @@
 """The parts of a request that several dialects share."""
 
+import json
 from typing import Annotated, Any, Literal
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 import vinotap
+from vinotap import messages
 from vinotap.v1.generation_pb2 import ReasoningEffort
 from vinotap.v1.message_pb2 import Tool
+from vinotap_gateway.core import hints
 from vinotap_gateway.core.bodies import Body
 
 INT32_MAX = 2**31 - 1
@@ -26,6 +29,24 @@ _SCALARS: dict[int, Any] = {
     FieldDescriptor.TYPE_BOOL: bool,
     FieldDescriptor.TYPE_STRING: str,
 }
+
+
+def _original_as_high(detail: Any) -> Any:
+    if detail != "original":
+        return detail
+    hints.warn('detail "original" was served as "high", the most that this server has.')
+    return "high"
+
+
+def _object_as_text(arguments: Any) -> Any:
+    return json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, dict) else arguments
+
+
+Detail = Annotated[
+    messages.Detail, BeforeValidator(_original_as_high, json_schema_input_type=messages.Detail | Literal["original"])
+]
+# A call's arguments as text, which clients also send as an object.
+Arguments = Annotated[str, BeforeValidator(_object_as_text, json_schema_input_type=str | dict[str, Any])]
 
 
 def scalar_fields(message: Descriptor, but: set[str]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vinotap.metadata import REQUEST_ID
 from vinotap.metadata import request_id as usable_id
+from vinotap_gateway.core import hints
 from vinotap_gateway.core.dialect import error_response
 from vinotap_gateway.core.metrics import HttpMetrics
 
@@ -35,6 +36,7 @@ class Observe:
         metadata = {REQUEST_ID: request_id}
         propagate.inject(metadata, trace.set_span_in_context(span))
         scope.setdefault("state", {}).update(received_at=began, metadata=metadata)
+        hints.begin()
 
         async def watch(message: Message) -> None:
             nonlocal status

@@ -7,6 +7,7 @@ from google.protobuf.message import Message
 from vinotap.v1 import generation_pb2 as pb
 from vinotap.v1.budget_pb2 import Lever
 from vinotap.v1.status_pb2 import Model
+from vinotap_gateway.core import hints
 from vinotap_gateway.core.errors import Json
 
 
@@ -19,14 +20,14 @@ def plain(message: Message) -> Json:
 
 
 def measurements(summary: pb.Summary | pb.GenerateUnaryResponse, warnings: Sequence[str]) -> Json:
-    """A reply's `vinotap` object: its times, its budget, its stored turn and its warnings."""
+    """A reply's `vinotap` object: its times, budget and stored turn, and the gateway's and the service's warnings."""
     facts = {name: round(value, 3) for name, value in plain(summary.timing).items()}
     if summary.HasField("spending"):
         given_up = [Lever.Name(lever).removeprefix("LEVER_").lower() for lever in summary.spending.given_up]
         facts |= {**plain(summary.spending), "given_up": given_up}
     if summary.HasField("turn"):
         facts |= {"turn" if name == "number" else name: value for name, value in plain(summary.turn).items()}
-    return facts | ({"warnings": list(warnings)} if warnings else {})
+    return facts | ({"warnings": told} if (told := [*hints.warnings(), *warnings]) else {})
 
 
 def token_logprobs(logprobs: Sequence[pb.TokenLogprob]) -> list[Json]:

@@ -37,12 +37,13 @@ def header_or_subprotocol(request: HTTPConnection) -> str:
 class Keystroke(Body):
     type: Literal["ping"] | None = None
     context: str | None = None
+    suffix: str = ""
     max_tokens: Cap | None = None
     id: JsonValue = None
     model: str = ""
 
     def to_proto(self) -> AutocompleteRequest:
-        fields = self.model_dump(include={"context", "max_tokens", "model"})
+        fields = self.model_dump(include={"context", "suffix", "max_tokens", "model"})
         return AutocompleteRequest(id=uuid.uuid4().hex, **fields)
 
 

@@ -12,14 +12,14 @@ from fastapi.responses import JSONResponse
 from pydantic import Field
 
 import vinotap
-from vinotap.messages import Detail, image_url
+from vinotap.messages import image_url
 from vinotap.v1 import generation_pb2 as pb
 from vinotap.v1 import message_pb2
 from vinotap.v1.budget_pb2 import Budget
 from vinotap_gateway.core.bodies import Body, documented, read_body, read_request
 from vinotap_gateway.core.context import client_of, options_of
 from vinotap_gateway.core.errors import ApiError, Json
-from vinotap_gateway.core.fields import Cap, Int32
+from vinotap_gateway.core.fields import Cap, Detail, Int32
 from vinotap_gateway.core.replies import measurements
 from vinotap_gateway.core.streams import SSE, Stream
 

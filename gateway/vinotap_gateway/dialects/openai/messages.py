@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from vinotap.messages import Detail
 from vinotap.v1 import message_pb2 as pb
 from vinotap.v1.generation_pb2 import GenerateRequest
 from vinotap_gateway.core.bodies import Body
+from vinotap_gateway.core.fields import Arguments, Detail
 
 _ROLES = {
     "system": pb.ROLE_SYSTEM,
@@ -51,7 +51,7 @@ class ContentPart(Body):
 
 class FunctionCall(Body):
     name: str
-    arguments: str = ""
+    arguments: Arguments = ""
 
     def to_proto(self, call_id: str = "") -> pb.ToolCall:
         return pb.ToolCall(id=call_id, name=self.name, arguments=self.arguments)
