@@ -146,10 +146,11 @@ def test_no_tensor_is_dropped_or_made_up(small_tokenizer, tmp_path, change, advi
 
 def test_smollm2_keeps_its_tokens_its_template_and_its_sampling(smollm, tmp_path, caplog):
     metadata, tensors = gguf_files.contents_of(random_model("qwen3", 512), smollm)
-    metadata |= {"general.sampling.temp": 0.6, "qwen3.attention.novelty": 1}
+    metadata |= {"general.sampling.temp": 0.6, "qwen3.attention.novelty": 1, "general.license": "mit"}
     file = gguf_files.write(tmp_path / "model.gguf", metadata, tensors)
     write_small_files(GgufModel(file, "model"), tmp_path)
     folder = ModelFolder(tmp_path, "model")
+    assert folder.license == "mit"
     spec = read_tokenizer(folder, tmp_path / "cache")
     ours = tokenizers.Tokenizer.from_str(spec.definition)
     text = smollm.apply_chat_template([{"role": "user", "content": AWKWARD + PROSE}], tokenize=False)

@@ -229,6 +229,9 @@ class SamplingOptions:
     top_k: Annotated[int, v.between(-1)] | None = setting(None, "COUNT", "The likeliest tokens to keep; 0 keeps all")
     min_p: Annotated[float, v.between(0, 1)] | None = setting(None, "NUMBER", "A floor, as a share of the likeliest")
     repetition_penalty: Annotated[float, v.between(0.01, 100)] | None = setting(None, "NUMBER", "1 is none")
+    repetition_window: Annotated[int, v.between(-1)] | None = setting(
+        None, "TOKENS", "How many of the latest tokens the repetition penalty covers; -1 is all"
+    )
     presence_penalty: Annotated[float, v.between(-2, 2)] | None = setting(None, "NUMBER", "-2 to 2; 0 is none")
     frequency_penalty: Annotated[float, v.between(-2, 2)] | None = setting(None, "NUMBER", "-2 to 2; 0 is none")
 

@@ -33,6 +33,7 @@ class Sampling:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
+    repetition_window: int = -1  # how many of the latest tokens the repetition penalty covers; -1 for all
 
 
 def truncates(sampling: Sampling) -> bool:
@@ -50,7 +51,9 @@ class Sampler:
     def __init__(self, sampling: Sampling, prompt: list[int], choice: int) -> None:
         self._sampling = sampling
         self._random = np.random.default_rng(None if sampling.seed is None else [sampling.seed % 2**64, choice])
-        self._processors = [make(value, prompt) for make, value in _active(_PROCESSORS, sampling)]
+        window = sampling.repetition_window
+        self._recent = deque(prompt, None if window < 0 else window)  # of the prompt and the reply
+        self._processors = [make(value, self._recent) for make, value in _active(_PROCESSORS, sampling)]
         self._generated: Counter[int] = Counter()
         self._noises: deque[Floats | int] = deque()  # of the next draws, once they have been foreseen
 
@@ -82,6 +85,7 @@ class Sampler:
     def count(self, token: int) -> None:
         """Notes a token of the reply, for the penalties."""
         self._generated[token] += 1
+        self._recent.append(token)
 
     def adjust(self, logits: Floats) -> Floats:
         """The logits after the penalties and the bias."""
@@ -134,17 +138,18 @@ def candidates(logits: Floats, sampling: Sampling) -> tuple[Indices | None, Floa
     return tokens, weights
 
 
-def _repetition_penalty(penalty: float, prompt: list[int]) -> Processor:
-    prompted = np.unique(prompt).astype(np.intp)
+def _repetition_penalty(penalty: float, recent: deque[int]) -> Processor:
+    prompted = np.unique(recent).astype(np.intp)
 
     def process(logits: Floats, generated: Indices, counts: Floats) -> tuple[Indices, Floats]:
-        seen = np.concatenate([prompted, generated])
+        has_window = recent.maxlen is not None
+        seen = np.fromiter(recent, np.intp) if has_window else np.concatenate([prompted, generated])
         return seen, np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
 
     return process
 
 
-def _logit_bias(bias: Mapping[int, float], prompt: list[int]) -> Processor:
+def _logit_bias(bias: Mapping[int, float], recent: deque[int]) -> Processor:
     tokens, values = np.fromiter(bias.keys(), np.intp), np.fromiter(bias.values(), np.float32)
     return lambda logits, generated, counts: (tokens, logits[tokens] + values)
 
@@ -167,8 +172,9 @@ def _nucleus(weights: Floats, top_p: float) -> Indices:
 
 
 _OFF = Sampling()
-# Both chains run in order. A processor is made once for each choice, from its option's value and the prompt.
-_PROCESSORS: dict[str, Callable[[Any, list[int]], Processor]] = {
+# Both chains run in order. A processor is made once for each choice, from its option's value and the recent tokens,
+# which begin as the prompt's and are kept up to date.
+_PROCESSORS: dict[str, Callable[[Any, deque[int]], Processor]] = {
     "repetition_penalty": _repetition_penalty,
     "presence_penalty": lambda penalty, _: lambda logits, seen, counts: (seen, logits[seen] - penalty),
     "frequency_penalty": lambda penalty, _: lambda logits, seen, counts: (seen, logits[seen] - penalty * counts),

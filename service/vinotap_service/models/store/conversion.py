@@ -68,6 +68,7 @@ def _convert(source: ModelFolder, target: Path, options: ModelOptions, report: R
         method, text = ("gptq", options.calibration) if wants_gptq(options) else ("rtn", None)
         job = target, scratch, options.weights, gguf, method, text or "", options.threads or ""
         _run_converter(source, job, report)
+    source.save_license(target)
 
 
 def _run_converter(source: ModelFolder, job: tuple[object, ...], report: Report) -> None:

@@ -12,7 +12,7 @@ from vinotap_service.errors import StartupError
 from vinotap_service.models.store import conversion, hub, room, wholeness
 from vinotap_service.models.store.conversion import Report, Vet
 from vinotap_service.models.store.entries import ORIGIN, READY_IR, Origin, note
-from vinotap_service.models.store.folder import SMALL_FILES, ModelFolder
+from vinotap_service.models.store.folder import LICENSE_FILES, SMALL_FILES, ModelFolder
 from vinotap_service.models.store.gguf import names
 from vinotap_service.models.store.wholeness import CHECKPOINT_FORMATS
 
@@ -35,12 +35,15 @@ def download_model(options: ModelOptions, target: Path, report: Report, vet: Vet
     snapshot = hub.download(repository, options.revision, [*SMALL_FILES, "openvino_*model.xml"])
     conversion.require_servable(source := ModelFolder(snapshot, options.model, options.trust_remote_code))
     commit = snapshot.name  # the branch may move between two downloads
+    with suppress(StartupError):  # offline, the hub's cache may have all but these
+        hub.download(repository, commit, LICENSE_FILES)
     if source.is_exported:
         room.require_room_to_serve(options, listing.size_of(_IR_WEIGHTS))
         hub.download(repository, commit, [_IR_WEIGHTS])
         wholeness.require_whole_ir(source)
         for file in source.files(*SMALL_FILES, "openvino_*model.*"):
             _link(file, target / file.name)
+        source.save_license(target)
         return note(target / ORIGIN, Origin(options.model, READY_IR, options.revision or "main"))
     shards = set(source.read_json("model.safetensors.index.json").get("weight_map", {}).values())
     if shards & listing.sizes.keys() and (absent := sorted(shards - listing.sizes.keys())):

@@ -1,6 +1,8 @@
 """Reads what a model's folder says about the model."""
 
 import json
+import re
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,11 @@ from vinotap_service.errors import StartupError, gist
 # All but the weights: configurations, tokenizers, chat templates, and code, which runs only if it is trusted.
 SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "*.model", "*.py")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_LICENSE_TEXTS = ("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "COPYING*")
+_MODEL_CARD = "README.md"
+# Apart from SMALL_FILES, whose sizes and times name a cache entry.
+LICENSE_FILES = (*_LICENSE_TEXTS, _MODEL_CARD)
+_LONGEST_LICENSE = 64 * 1024  # it travels in every status message
 
 
 class ModelFolder:
@@ -101,6 +108,31 @@ class ModelFolder:
         return {key: value for key, value in self.read_json("generation_config.json").items() if value is not None}
 
     @property
+    def license(self) -> str:
+        """The text of its licence file, else the name in its model card's front matter, else ""."""
+        for file in self.files(*_LICENSE_TEXTS):
+            if text := _opening_of(file).strip():
+                return text
+        front = re.match(r"\s*---\n(.*?)\n---", _opening_of(self.path / _MODEL_CARD), re.DOTALL)
+        # The hub lists an unusual licence as "other", with its name in license_name.
+        found = dict(
+            re.findall(r"^(license|license_name):[\s\['\"-]*+([\w.+ -]++)(?!:)", front[1] if front else "", re.M)
+        )
+        return str(found.get("license_name") or found.get("license", "")).strip()
+
+    def save_license(self, target: Path) -> None:
+        if text := self.license:
+            (target / "LICENSE").write_text(text, encoding="utf-8")
+
+    @property
     def end_tokens(self) -> set[int]:
         ends = self.generation_config.get("eos_token_id", self.text_config.get("eos_token_id"))
         return {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None}
+
+
+def _opening_of(file: Path) -> str:
+    """Empty for a file that is absent or is not text, such as LICENSE.pdf: a licence must not stop a model."""
+    with suppress(OSError), file.open(encoding="utf-8-sig", errors="replace") as stream:
+        if "\0" not in (text := stream.read(_LONGEST_LICENSE)) and not text.startswith("%PDF"):
+            return text
+    return ""

@@ -41,6 +41,7 @@ def write_small_files(model: GgufModel, folder: Path) -> None:
         # This class takes tokenizer.json as it is. A model's own class would put in its own pre-tokenizer.
         "tokenizer_config.json": json.dumps({"tokenizer_class": "TokenizersBackend", **special_tokens(model)}),
         "chat_template.jinja": model.metadata.get("tokenizer.chat_template"),
+        "LICENSE": str(model.metadata.get("general.license.name") or model.metadata.get("general.license", "")),
     }
     for name, text in files.items():
         if text:
