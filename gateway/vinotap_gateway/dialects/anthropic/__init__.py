@@ -1,6 +1,12 @@
 """Anthropic's Messages API."""
 
-from vinotap_gateway.core.dialect import Dialect, authorization_header
-from vinotap_gateway.core.errors import ApiError
+from vinotap_gateway.core.dialect import Dialect, api_key_or_authorization
+from vinotap_gateway.dialects.anthropic import errors, routes
 
-DIALECT = Dialect([], paths=("/v1/messages",), error_body=ApiError.body, key_of=authorization_header)
+DIALECT = Dialect(
+    [routes.router],
+    paths=("/v1/messages",),
+    error_body=errors.error_body,
+    key_of=api_key_or_authorization,
+    key_header="x-api-key: KEY",
+)
