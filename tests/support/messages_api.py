@@ -61,6 +61,9 @@ def events_of(response):
 def _valid(adapter, data):
     """Strictly, and with no field that the SDK does not know but `vinotap`."""
     known = {key: value for key, value in data.items() if key != "vinotap"}
+    if "details" in known.get("error", ()):  # the SDK types it apart from the rest of an error
+        known["error"] = dict(known["error"])
+        _valid(TypeAdapter(types.ThreadUnsupportedRequestErrorDetails), known["error"].pop("details"))
     adapter.validate_json(json.dumps(known), strict=True, extra="forbid")
     return data
 

@@ -11,9 +11,10 @@ from vinotap_gateway.core.errors import ApiError
 from vinotap_gateway.core.fields import Cap, Effort, effort_of
 from vinotap_gateway.dialects.anthropic.blocks import OR_TEXT, CustomTool, EffortConfig, MessageParam, TextBlock
 from vinotap_gateway.dialects.anthropic.chat import ChatWriter
+from vinotap_gateway.dialects.anthropic.errors import NO_THREADS
 
 _TOOL_MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "any": pb.TOOL_MODE_REQUIRED}
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {"mcp_servers": ([],), "container": (), "compaction": (), "thread": ()}
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {"mcp_servers": ([],), "container": (), "compaction": ()}
 _HINTS: dict[str, tuple[Any, ...]] = {"context_management": ({},), "task_budget": (), "speed": ("standard",)}
 # Other APIs' names for a constraint. To ignore one would give an answer that only seems to be held to it.
 _FOREIGN_FORMATS = ("response_format", "structured_outputs", "json_schema", "schema", "grammar", "format", "guided_")
@@ -80,6 +81,8 @@ class MessagesBody(Body):
     _places: dict[str, str] = PrivateAttr()
 
     def to_proto(self) -> pb.GenerateRequest:
+        if "thread" in (self.model_extra or ()):
+            raise ApiError(400, NO_THREADS, "thread is not supported by this server. Send the whole chat without it.")
         refuse_unsupported(self, _UNSUPPORTED)
         pass_over_hints(self, _HINTS)
         pass_over_hints(self.output_config, _HINTS)

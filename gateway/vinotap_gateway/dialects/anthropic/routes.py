@@ -49,7 +49,7 @@ async def messages(request: Request) -> Response:
 async def count_tokens(request: Request) -> Response:
     """Counts the tokens of the prompt that /v1/messages would make of the same request."""
     body, message = await read_request(request, MessagesBody, MessagesBody.to_proto)
-    shared = TokenizeRequest.DESCRIPTOR.fields_by_name.keys() - {"messages"}
+    shared = set(TokenizeRequest.DESCRIPTOR.fields_by_name) - {"messages"}
     options: dict[str, Any] = {field.name: value for field, value in message.ListFields() if field.name in shared}
     with in_callers_terms(body.places):
         tokens = await client_of(request).tokenize(message.messages, **options)
