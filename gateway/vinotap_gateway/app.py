@@ -18,6 +18,7 @@ from vinotap_gateway.core.dialect import error_response
 from vinotap_gateway.core.errors import ApiError
 from vinotap_gateway.core.metrics import HttpMetrics
 from vinotap_gateway.core.observing import Observe
+from vinotap_gateway.core.paths import TidyPaths
 from vinotap_gateway.core.requests import GuardRequests
 from vinotap_gateway.dialects import DIALECTS
 from vinotap_gateway.options import GatewayOptions, Keys
@@ -36,10 +37,10 @@ def create_app(options: GatewayOptions, keys: Keys, tls: grpc.ChannelCredentials
     app.state.options = options
     app.state.metrics = HttpMetrics()
     app.state.dialects = DIALECTS
+    if not options.no_ui:  # first, so that the page takes "/"
+        app.include_router(ui.router)
     for router in (router for dialect in DIALECTS for router in dialect.routers):
         app.include_router(router)
-    if not options.no_ui:
-        app.include_router(ui.router)
     for kind in (ApiError, vinotap.VinotapError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _handle)
     document_bodies(app)
@@ -47,6 +48,7 @@ def create_app(options: GatewayOptions, keys: Keys, tls: grpc.ChannelCredentials
     app.add_middleware(GuardRequests, options=options)
     app.add_middleware(GuardAccess, options=options, keys=keys)
     app.add_middleware(Observe, metrics=app.state.metrics)
+    app.add_middleware(TidyPaths)
     if options.cors_origin:
         app.add_middleware(
             CORSMiddleware,

@@ -83,7 +83,7 @@ def test_nulls_and_unknown_fields_are_as_if_absent(post):
         {"audio": {"voice": "alloy", "format": "wav"}},
         {"modalities": ["text", "audio"]},
         {"web_search_options": {}},
-        {"store": True},
+        {"grammar": 'root ::= "a"'},
         {"suffix": "end"},
         {"best_of": 2},
     ],

@@ -160,7 +160,8 @@ def test_a_gateway_with_no_keys_passes_them_on(guarded):
             for path in ("/stats", "/")
             for key in (None, "ann-key")
         ]
-        assert statuses == [401, 200, 405, 405]
+        assert statuses == [401, 200, 200, 200]
+        assert gateway.http.get("/").text == "vinotap is running"
         assert gateway.http.head("/").status_code == 200  # how Ollama's command line finds a server
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from urllib.parse import quote
 
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse
@@ -40,6 +41,9 @@ def dialect_of(scope: Scope) -> Dialect:
 
 def error_response(scope: Scope, cause: Exception) -> JSONResponse:
     error = as_api_error(cause)
+    if isinstance(cause, HTTPException) and error.status in (404, 405):  # the usual cause is a wrong base URL
+        asked = f"{scope.get('method', 'GET')[:20]} {quote(scope['path'], safe='/:')[:200]}"
+        error = ApiError(error.status, error.code, f"{cause.detail}: {asked}. /docs lists the routes.")
     headers = dict(cause.headers or {}) if isinstance(cause, HTTPException) else {}
     headers |= {"Retry-After": str(math.ceil(error.retry_after))} if error.retry_after else {}
     headers |= {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}

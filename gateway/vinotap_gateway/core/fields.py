@@ -38,6 +38,10 @@ def _original_as_high(detail: Any) -> Any:
     return "high"
 
 
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 def _object_as_text(arguments: Any) -> Any:
     return json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, dict) else arguments
 
@@ -45,6 +49,7 @@ def _object_as_text(arguments: Any) -> Any:
 Detail = Annotated[
     messages.Detail, BeforeValidator(_original_as_high, json_schema_input_type=messages.Detail | Literal["original"])
 ]
+Stop = Annotated[list[str], BeforeValidator(_as_list, json_schema_input_type=str | list[str])]
 # A call's arguments as text, which clients also send as an object.
 Arguments = Annotated[str, BeforeValidator(_object_as_text, json_schema_input_type=str | dict[str, Any])]
 

@@ -19,7 +19,7 @@ def plain(message: Message) -> Json:
     }
 
 
-def measurements(summary: pb.Summary | pb.GenerateUnaryResponse, warnings: Sequence[str]) -> Json:
+def measurements(summary: pb.Summary | pb.GenerateUnaryResponse, warnings: Sequence[str], dropped: int = 0) -> Json:
     """A reply's `vinotap` object: its times, budget and stored turn, and the gateway's and the service's warnings."""
     facts = {name: round(value, 3) for name, value in plain(summary.timing).items()}
     if summary.HasField("spending"):
@@ -27,6 +27,7 @@ def measurements(summary: pb.Summary | pb.GenerateUnaryResponse, warnings: Seque
         facts |= {**plain(summary.spending), "given_up": given_up}
     if summary.HasField("turn"):
         facts |= {"turn" if name == "number" else name: value for name, value in plain(summary.turn).items()}
+    facts |= {"dropped_messages": dropped} if dropped else {}
     return facts | ({"warnings": told} if (told := [*hints.warnings(), *warnings]) else {})
 
 

@@ -20,6 +20,7 @@ from vinotap_gateway.core.bodies import Body, documented, read_body, read_reques
 from vinotap_gateway.core.context import client_of, options_of
 from vinotap_gateway.core.errors import ApiError, Json
 from vinotap_gateway.core.fields import Cap, Detail, Int32
+from vinotap_gateway.core.formats import FormatFields
 from vinotap_gateway.core.replies import measurements
 from vinotap_gateway.core.streams import SSE, Stream
 
@@ -34,7 +35,7 @@ class SessionBody(Body):
     session_id: str = Field(min_length=1)
 
 
-class TurnBody(Body):
+class TurnBody(FormatFields):
     message: str
     session_id: str = ""
     turn_id: str = ""
@@ -57,6 +58,7 @@ class TurnBody(Body):
             messages=[vinotap.system(self.system_prompt), question] if self.system_prompt else [question],
             conversation_id=self.session_id or uuid.uuid4().hex,
             max_tokens=self.max_new_tokens,
+            output_format=self.format_asked(),
             budget=Budget(active_rank_override=self.active_rank_override),
             **self.model_dump(include={"turn_id", "model", "temperature", "top_k", "top_p", "enable_thinking"}),
         )

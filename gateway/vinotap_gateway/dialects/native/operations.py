@@ -29,10 +29,10 @@ _TOTALS = {
 _TIMES = {"queue_wait_ms": "queue_ms", "ttft_ms": "ttft_ms", "total_ms": "total_ms", "tps": "tokens_per_second"}
 
 
-@router.head("/", include_in_schema=False)
+@router.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
 async def heartbeat() -> Response:
-    """Ollama's command line asks this before anything else."""
-    return Response()
+    """Ollama's clients ask this before anything else."""
+    return Response("vinotap is running", media_type="text/plain")
 
 
 @router.head("/health", include_in_schema=False)

@@ -7,6 +7,8 @@ from vinotap_gateway.core.errors import Json
 from vinotap_gateway.core.replies import parameter_size
 
 _NEVER = "9999-12-31T00:00:00Z"
+# Continue fills in the middle only if it finds ".Suffix" in the template. A Jinja comment leaves the template valid.
+_SUFFIX_NOTE = "{# .Suffix: this model can fill in the middle. #}"
 
 
 def as_tag(model: Model) -> Json:
@@ -21,13 +23,19 @@ def as_running(hosted: HostedModel) -> Json:
 
 def as_shown(model: Model) -> Json:
     able = {"completion": True, "vision": model.vision, "tools": model.tools, "thinking": model.thinking}
+    able["insert"] = model.infill
+    template, parameters = model.chat_template + _SUFFIX_NOTE * model.infill, f"num_ctx {model.context_length}"
+    texts = (f'{name} """{text}"""' for name, text in (("TEMPLATE", template), ("LICENSE", model.license)) if text)
     return {
         **_common(model),
-        "template": model.chat_template,
-        "parameters": f"num_ctx {model.context_length}",
+        "license": model.license,
+        "modelfile": "\n".join([f"FROM {model.id}", f"PARAMETER {parameters}", *texts, ""]),
+        "template": template,
+        "parameters": parameters,
         "capabilities": [name for name, has in able.items() if has],
         "model_info": {
             "general.architecture": model.family,
+            "general.basename": model.id.rstrip("/").rpartition("/")[2],  # Copilot's name for it
             "general.parameter_count": model.parameters,
             f"{model.family}.context_length": model.context_length,
         },

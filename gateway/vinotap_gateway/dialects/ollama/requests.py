@@ -1,22 +1,29 @@
 """Ollama's requests, and their gRPC form."""
 
-import json
 import re
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
+import vinotap
 from vinotap.messages import image_url
 from vinotap.v1 import generation_pb2 as pb
 from vinotap.v1 import message_pb2
-from vinotap_gateway.core.bodies import Body, refuse_unsupported
+from vinotap_gateway.core import hints
+from vinotap_gateway.core.bodies import Body, pass_over_hints, refuse_unsupported
 from vinotap_gateway.core.errors import ApiError
-from vinotap_gateway.core.fields import Cap, Effort, Int32, Seed, ToolSpec, effort_of
+from vinotap_gateway.core.fields import Arguments, Cap, Effort, Int32, Seed, Stop, effort_of
+from vinotap_gateway.core.formats import FormatFields
+from vinotap_gateway.core.tools import ToolFields
+from vinotap_gateway.dialects.ollama import context
 
-# Unsupported options that would change the reply, each with its neutral values. Options that only tune llama.cpp's
-# runtime, such as num_ctx and num_thread, are ignored: here the operator sets those.
-_UNSUPPORTED_OPTIONS = {"mirostat": (0,), "typical_p": (1,), "tfs_z": (1,), "repeat_last_n": (-1, 64)}
-_UNSUPPORTED_FIELDS = {"suffix": ("",), "template": ("",), "context": ([],)}
+# Each is listed with the values that ask for nothing.
+_UNSUPPORTED_OPTIONS = {"mirostat": (0,), "typical_p": (1,), "tfs_z": (1,)}
+_UNSUPPORTED_FIELDS = {"suffix": ("",), "template": ("",), "context": ([],), "_debug_render_only": (False,)}
+# These tune llama.cpp's runtime. Here the operator does that.
+_RUNTIME_OPTIONS = dict.fromkeys(("num_ctx", "num_batch", "num_keep", "num_gpu", "main_gpu", "num_thread"), ())
+_BARE_TEMPLATE = re.compile(r"\{\{-?\s*\.Prompt\s*-?\}\}")
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "": 1}
 _NUMBER, _UNIT = r"[0-9]{1,19}(?:\.[0-9]*)?|\.[0-9]+", "|".join(filter(None, _SECONDS))
 _DURATION = re.compile(rf"[-+]?(?:(?:{_NUMBER})(?:e[-+]?[0-9]{{1,2}})?|(?:(?:{_NUMBER})(?:{_UNIT})){{1,9}})")
@@ -45,12 +52,14 @@ class Options(Body):
     top_k: Cap | None = None
     min_p: float | None = None
     repetition_penalty: float | None = Field(default=None, alias="repeat_penalty")
+    repetition_window: Cap | None = Field(default=None, alias="repeat_last_n")
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    stop: list[str] = []
+    stop: Stop = []
 
     def fields(self) -> dict[str, Any]:
         refuse_unsupported(self, _UNSUPPORTED_OPTIONS)
+        pass_over_hints(self, _RUNTIME_OPTIONS)
         same = {name: getattr(self, name) for name in Options.model_fields.keys() - {"num_predict", "seed"}}
         max_tokens = self.num_predict if self.num_predict >= 0 else None
         return {**same, "max_tokens": max_tokens, "seed": None if self.seed == -1 else self.seed}
@@ -58,7 +67,7 @@ class Options(Body):
 
 class Function(Body):
     name: str
-    arguments: dict[str, Any] = {}
+    arguments: Arguments = "{}"
 
 
 class ToolCall(Body):
@@ -66,8 +75,12 @@ class ToolCall(Body):
     function: Function
 
 
+def _as_role(role: Any) -> Any:
+    return role.lower().replace("developer", "system") if isinstance(role, str) else role
+
+
 class Message(Body):
-    role: Literal["system", "user", "assistant", "tool"]
+    role: Annotated[Literal["system", "user", "assistant", "tool", "thinking"], BeforeValidator(_as_role)]
     content: str = ""
     thinking: str = ""
     images: list[str] = []
@@ -82,7 +95,7 @@ class Message(Body):
             content=[*images, message_pb2.Part(text=self.content)],
             name=self.tool_name,
             tool_calls=[
-                message_pb2.ToolCall(id=call.id, name=call.function.name, arguments=json.dumps(call.function.arguments))
+                message_pb2.ToolCall(id=call.id, name=call.function.name, arguments=call.function.arguments)
                 for call in self.tool_calls
             ],
             tool_call_id=self.tool_call_id,
@@ -90,27 +103,40 @@ class Message(Body):
         )
 
 
-class OllamaBody(Body):
-    model_config = ConfigDict(extra="allow")
+def _with_thoughts(messages: list[Message]) -> Iterator[Message]:
+    """Continue sends a thought as a message of its own, before the reply that it led to."""
+    thoughts: list[str] = []
+    for message, following in zip(messages, [*messages[1:], None], strict=False):
+        if message.role != "thinking":
+            yield message.model_copy(update={"thinking": "".join(thoughts) + message.thinking}) if thoughts else message
+            thoughts = []
+        elif following and following.role in ("thinking", "assistant"):
+            thoughts.append(message.content + message.thinking)
+        else:
+            hints.warn('A message with the role "thinking" was passed over, since no assistant\'s message follows it.')
+            thoughts = []
 
+
+class OllamaBody(FormatFields):
     model: str = ""
     stream: bool = True
-    format: Literal["", "json"] | dict[str, Any] = ""
     think: bool | Effort | None = None
     options: Options = Options()
     logprobs: bool = False
     top_logprobs: Int32 = 0
     keep_alive: Any = None
+    truncate: bool = True
 
     def to_proto(self) -> pb.GenerateRequest:
         """The request has no prompt and no messages if the caller only wants the model loaded or unloaded."""
         refuse_unsupported(self, _UNSUPPORTED_FIELDS)
-        same = self.model_dump(include={"model", "logprobs", "top_logprobs"})
-        request = pb.GenerateRequest(keep_alive_seconds=_seconds(self.keep_alive), **same, **self.options.fields())
-        if self.format == "json":
-            request.output_format.json_object = True
-        elif self.format:
-            request.output_format.json_schema = json.dumps(self.format)
+        pass_over_hints(self, {"shift": (False,)})
+        request = pb.GenerateRequest(
+            keep_alive_seconds=_seconds(self.keep_alive),
+            output_format=self.format_asked(),
+            **self.model_dump(include={"model", "logprobs", "top_logprobs"}),
+            **self.options.fields(),
+        )
         if isinstance(self.think, bool):
             request.enable_thinking = self.think
         else:
@@ -118,31 +144,49 @@ class OllamaBody(Body):
         return request
 
 
-class OllamaChatBody(OllamaBody):
+class OllamaChatBody(OllamaBody, ToolFields):
     messages: list[Message] = Field(default=[], fail_fast=True)
-    tools: list[ToolSpec] = []
 
     def to_proto(self) -> pb.GenerateRequest:
-        request = super().to_proto()
-        request.messages.extend(message.to_proto() for message in self.messages)
-        request.tools.extend(tool.to_proto() for tool in self.tools)
+        request, messages = super().to_proto(), list(_with_thoughts(self.messages))
+        if self.messages and not messages:
+            raise ApiError(400, "invalid_value", "messages holds nothing but thoughts.", "messages")
+        request.messages.extend(message.to_proto() for message in messages)
+        request.MergeFrom(pb.GenerateRequest(truncate=self.truncate, **self.tool_fields()))
+        # Ollama goes on from a last message of the assistant's. Front ends use that to continue a reply.
+        for last in messages[-1:]:
+            request.continue_final_message = last.role == "assistant" and bool(last.content) and not last.tool_calls
         return request
 
 
 class OllamaGenerateBody(OllamaBody):
     prompt: str = ""
+    suffix: str = ""
     system: str = ""
+    template: str = ""
+    context: list[int] = Field(default=[], fail_fast=True)
     images: list[str] = []
     raw: bool = False
 
     def to_proto(self) -> pb.GenerateRequest:
         request = super().to_proto()
-        if self.raw and (self.system or self.images):
-            raise ApiError(400, "unsupported", "raw cannot be combined with system or images.", "raw")
-        if self.raw and self.prompt:
-            request.prompt = self.prompt
+        if self.template and not _BARE_TEMPLATE.fullmatch(self.template):
+            message = 'template is not supported, except "{{ .Prompt }}". Render it yourself, and set raw.'
+            raise ApiError(400, "unsupported", message, "template")
+        if name := next((name for name in ("suffix", "raw", "template") if getattr(self, name)), None):
+            if self.system or self.images or self.context:
+                raise ApiError(400, "unsupported", f"{name} cannot be combined with system, images or context.", name)
+            if self.prompt or self.suffix:
+                request.prompt, request.suffix = self.prompt, self.suffix
         elif self.prompt or self.images:
-            system = [Message(role="system", content=self.system)] if self.system else []
-            messages = [*system, Message(role="user", content=self.prompt, images=self.images)]
-            request.messages.extend(message.to_proto() for message in messages)
+            earlier = context.decode(self.context)
+            if self.system:
+                earlier = [
+                    vinotap.system(self.system),
+                    *(one for one in earlier if one.role != message_pb2.ROLE_SYSTEM),
+                ]
+            request.messages.extend(
+                [*earlier, Message(role="user", content=self.prompt, images=self.images).to_proto()]
+            )
+            request.truncate = self.truncate
         return request

@@ -16,19 +16,23 @@ from vinotap_gateway.dialects.ollama.requests import OllamaBody, OllamaChatBody,
 
 router = APIRouter(prefix="/api", tags=["Ollama"])
 
+# Clients choose features by it, and Copilot refuses a server below 0.6.4.
+_API_VERSION = "0.13.3"
+
 
 @router.post("/chat", openapi_extra=documented(OllamaChatBody))
 async def chat(request: Request) -> Response:
     """Answers a chat."""
-    return await _generate(request, OllamaChatBody, events.as_message)
+    return await _generate(request, OllamaChatBody, events.ChatReply)
 
 
 @router.post("/generate", openapi_extra=documented(OllamaGenerateBody))
 async def generate(request: Request) -> Response:
     """Answers one prompt, which the chat template renders unless `raw` is set."""
-    return await _generate(request, OllamaGenerateBody, events.as_response)
+    return await _generate(request, OllamaGenerateBody, events.GenerateReply)
 
 
+@router.head("/tags", include_in_schema=False)
 @router.get("/tags")
 async def tags(request: Request) -> Response:
     """Lists every model, loaded or not, and its suffixed names such as `name:entropy`."""
@@ -49,25 +53,25 @@ async def show(request: Request) -> Response:
     return JSONResponse(models.as_shown(await model_of(request, body.model or body.name, load=True)))
 
 
+@router.head("/version", include_in_schema=False)
 @router.get("/version")
 async def version() -> Response:
-    """The gateway's release."""
-    return JSONResponse({"version": vinotap.__version__})
+    """The release of Ollama whose API this follows, and vinotap's own."""
+    return JSONResponse({"version": _API_VERSION, "vinotap": vinotap.__version__})
 
 
-async def _generate(request: Request, kind: type[OllamaBody], shape: events.Shape) -> Response:
+async def _generate(request: Request, kind: type[OllamaBody], shape: type[events.Reply]) -> Response:
     client, (body, message) = client_of(request), await read_request(request, kind, kind.to_proto)
     is_unreadable = body.keep_alive is not None and not message.HasField("keep_alive_seconds")
     if is_unreadable and names.are_several(await client.served_models()):  # with one model it would not be heeded
         raise ApiError(400, "invalid_value", 'keep_alive must be a number of seconds or a duration such as "5m".')
-    if not (message.messages or message.prompt):
+    reply = shape(message, request.state.received_at)
+    if not (message.messages or message.HasField("prompt")):
         model = (await model_of(request, message.model)).id
-        return JSONResponse(events.empty_reply(model, shape, await _load_or_unload(client, message)))
+        return JSONResponse(reply.empty(model, await _load_or_unload(client, message)))
     if not body.stream:
-        return JSONResponse(events.whole_reply(await client.generate_unary(message), shape))
-    return Stream(
-        events.reply_lines(client.generate(message), shape), events.JSON_LINES, options_of(request).keep_alive
-    )
+        return JSONResponse(reply.whole(await client.generate_unary(message)))
+    return Stream(reply.lines(client.generate(message)), events.JSON_LINES, options_of(request).keep_alive)
 
 
 async def _load_or_unload(client: vinotap.AsyncClient, message: GenerateRequest) -> str:

@@ -23,7 +23,8 @@ class Chat:
 
     def __init__(self, logprobs: bool) -> None:
         self._wants_logprobs = logprobs
-        self._calls_sent: Counter[int] = Counter()
+        self._calls_begun: Counter[int] = Counter()  # by choice
+        self._calls_ended: Counter[int] = Counter()
 
     def whole(self, index: int, choice: pb.Choice) -> Json:
         message: Json = {"role": "assistant", "content": choice.text, "refusal": None}
@@ -38,16 +39,27 @@ class Chat:
         """The first chunk of a streamed choice."""
         return _choice(index, pb.FINISH_REASON_UNSPECIFIED, delta={"role": "assistant", "content": ""}, logprobs=None)
 
-    def piece(self, event: pb.GenerateResponse) -> Json:
+    def piece(self, event: pb.GenerateResponse) -> Json | None:
+        """None for a whole call that was already sent in pieces."""
         delta: Json = {}
         match event.WhichOneof("event"):
             case "text":
                 delta["content"] = event.text
             case "reasoning":
                 delta["reasoning_content"] = event.reasoning
+            case "tool_call_piece":
+                # Clients join the strings of a call's chunks, so only the first has the id, the type and the name.
+                part = event.tool_call_piece
+                is_first = part.index >= self._calls_begun[event.choice]
+                self._calls_begun[event.choice] = part.index + 1
+                call = _call(part) if is_first else {"function": {"arguments": part.arguments}}
+                delta["tool_calls"] = [{"index": part.index, **call}]
             case "tool_call":
-                delta["tool_calls"] = [{"index": self._calls_sent[event.choice], **_call(event.tool_call)}]
-                self._calls_sent[event.choice] += 1
+                index = self._calls_ended[event.choice]
+                self._calls_ended[event.choice] += 1
+                if index < self._calls_begun[event.choice]:
+                    return None
+                delta["tool_calls"] = [{"index": index, **_call(event.tool_call)}]
         logprobs = self._logprobs(event.logprobs) if event.logprobs else None
         return _choice(event.choice, event.finish_reason, delta=delta, logprobs=logprobs)
 
@@ -92,7 +104,7 @@ class Completion:
 ChoiceShape = Chat | Completion
 
 
-def _call(call: ToolCall) -> Json:
+def _call(call: ToolCall | pb.ToolCallPiece) -> Json:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 

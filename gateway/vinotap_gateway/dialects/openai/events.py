@@ -10,13 +10,15 @@ from vinotap_gateway.core.replies import measurements
 from vinotap_gateway.dialects.openai.choices import ChoiceShape
 from vinotap_gateway.dialects.openai.requests import StreamOptions
 
+_CHOICE_EVENTS = ("text", "echo", "reasoning", "tool_call_piece", "tool_call", "finish_reason")
+
 
 def whole_reply(reply: pb.GenerateUnaryResponse, shape: ChoiceShape) -> Json:
     return {
         **_head(reply, shape.id_prefix, shape.whole_object),
         "choices": [shape.whole(index, choice) for index, choice in enumerate(reply.choices)],
         "usage": _final_usage(reply.usage),
-        "vinotap": measurements(reply, reply.warnings),
+        "vinotap": measurements(reply, reply.warnings, reply.dropped_messages),
     }
 
 
@@ -40,9 +42,9 @@ async def reply_chunks(
         unfinished, last = accepted.choices, {}
         async for event in events:
             kind = event.WhichOneof("event")
-            if kind in ("text", "echo", "reasoning", "tool_call", "finish_reason"):
+            if kind in _CHOICE_EVENTS and (piece := shape.piece(event)):
                 unfinished -= kind == "finish_reason"
-                last = chunk(shape.piece(event), event.completion_tokens)
+                last = chunk(piece, event.completion_tokens)
                 if options.include_token_latency:
                     last["vinotap"] = {"token_latency_ms": round(event.token_latency_ms, 3)}
                 if unfinished:  # the last choice's final chunk is held back, to carry the `vinotap` object
@@ -51,7 +53,7 @@ async def reply_chunks(
                 if options.include_usage:
                     yield last
                     last = {**head, "choices": [], "usage": _final_usage(event.done.usage)}
-                yield {**last, "vinotap": measurements(event.done, accepted.warnings)}
+                yield {**last, "vinotap": measurements(event.done, accepted.warnings, accepted.dropped_messages)}
 
 
 def _head(reply: pb.Accepted | pb.GenerateUnaryResponse, id_prefix: str, kind: str) -> Json:

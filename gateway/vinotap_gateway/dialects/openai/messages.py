@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from vinotap.v1 import message_pb2 as pb
 from vinotap.v1.generation_pb2 import GenerateRequest
@@ -81,6 +81,8 @@ class ChatMessage(Body):
     function_call: FunctionCall | None = None
     tool_call_id: str = ""
     reasoning_content: str = ""
+    reasoning: Any = None  # the same as text, at vLLM and OpenRouter. Other clients keep objects of their own here.
+    prefix: bool = Field(default=False, validation_alias=AliasChoices("prefix", "partial"))  # Mistral's, Moonshot's
 
     def add_to(self, request: GenerateRequest) -> None:
         """In place, since protobuf copies a message into its parent, and an image can be many megabytes."""
@@ -91,7 +93,7 @@ class ChatMessage(Body):
             name=self.name,
             tool_calls=calls,
             tool_call_id=self.tool_call_id,
-            reasoning=self.reasoning_content,
+            reasoning=self.reasoning_content or (self.reasoning if isinstance(self.reasoning, str) else ""),
         )
         for part in self.content:
             part.add_to(message)

@@ -3,18 +3,19 @@
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from google.protobuf.struct_pb2 import Struct
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, create_model, model_validator
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, create_model, model_validator
 
 from vinotap.v1 import entropy_pb2
 from vinotap.v1 import generation_pb2 as pb
 from vinotap.v1.budget_pb2 import Budget
-from vinotap_gateway.core.bodies import Body, refuse_unsupported
+from vinotap_gateway.core.bodies import Body, pass_over_hints, refuse_unsupported
 from vinotap_gateway.core.errors import ApiError
-from vinotap_gateway.core.fields import INT32_MAX, Cap, Effort, Int32, Seed, ToolSpec, effort_of, scalar_fields
-from vinotap_gateway.dialects.openai.formats import FormatFields
+from vinotap_gateway.core.fields import INT32_MAX, Cap, Effort, Int32, Seed, Stop, effort_of, scalar_fields
+from vinotap_gateway.core.formats import FormatFields
+from vinotap_gateway.core.tools import ToolFields
+from vinotap_gateway.dialects.openai import extensions
 from vinotap_gateway.dialects.openai.messages import ChatMessage, Prediction
 
-_TOOL_MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
 # The scalar fields of GenerateRequest that mean something else in this API, or that it does not offer.
 _NOT_SHARED = {"prompt", "max_tokens", "logprobs", "top_logprobs", "prediction", "keep_alive_seconds"}
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -24,24 +25,16 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"], []),
     "web_search_options": (),
     "moderation": (),
+    **extensions.UNSUPPORTED,
+}
+_HINTS: dict[str, tuple[Any, ...]] = {
     "verbosity": ("medium",),
     "store": (False,),
-    "guided_grammar": (),
-    "suffix": ("",),
+    "service_tier": ("auto", "default"),
+    "prompt_cache_retention": ("in_memory", "in-memory"),
+    "prompt_cache_options": ({},),
+    **extensions.HINTS,
 }
-
-
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-def _as_tool_choice(choice: Any) -> pb.ToolChoice:
-    match choice:
-        case str() if choice in _TOOL_MODES:
-            return pb.ToolChoice(mode=_TOOL_MODES[choice])
-        case {"type": "function", "function": {"name": str(name)}} if name:
-            return pb.ToolChoice(name=name)
-    raise ValueError('must be "auto", "none", "required" or {"type": "function", "function": {"name": ...}}')
 
 
 def _as_struct(variables: dict[str, Any]) -> Struct:
@@ -102,10 +95,10 @@ class _Shared(_Scalars):
     top_k: Cap | None = None
     seed: Seed | None = None
     logit_bias: dict[Int32, float] = {}
-    stop: Annotated[list[str], BeforeValidator(_as_list, json_schema_input_type=str | list[str])] = []
+    stop: Stop = []
 
 
-class GenerationBody(_Shared, FormatFields):
+class GenerationBody(_Shared, FormatFields, ToolFields):
     model_config = ConfigDict(extra="allow")
 
     max_tokens: Cap | None = None
@@ -114,27 +107,31 @@ class GenerationBody(_Shared, FormatFields):
     stream_options: StreamOptions = StreamOptions()
     prediction: Prediction | None = None
     prompt_cache_key: str | None = None
-    tools: list[ToolSpec] = []
-    tool_choice: Annotated[Any, AfterValidator(_as_tool_choice)] = None
     reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] = {}
     future_entropy: FutureEntropy | None = None
     active_rank_override: Int32 | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _renamed(cls, data: Any) -> Any:
+        return extensions.with_our_names(data)
 
     @property
     def traced(self) -> bool:
         return bool(self.future_entropy and self.future_entropy.trace)
 
     def to_proto(self) -> pb.GenerateRequest:
-        refuse_unsupported(self, _UNSUPPORTED)
+        # Load generators send min_tokens beside ignore_eos, which already keeps the reply from ending.
+        refuse_unsupported(self, _UNSUPPORTED | ({} if getattr(self, "ignore_eos", False) else {"min_tokens": (0,)}))
+        pass_over_hints(self, _HINTS)
         max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         return pb.GenerateRequest(
             **{name: getattr(self, name) for name in _Shared.model_fields},
             max_tokens=max_tokens,
             prediction=self.prediction.text() if self.prediction else "",
-            tools=[tool.to_proto() for tool in self.tools],
-            tool_choice=self.tool_choice,
-            output_format=self.output_format(),
+            **self.tool_fields(),
+            output_format=self.format_asked(),
             reasoning_effort=effort_of(self.reasoning_effort),
             chat_template_kwargs=_as_struct(self.chat_template_kwargs),
             future_entropy=entropy_pb2.FutureEntropy(**self.future_entropy.model_dump())
@@ -152,13 +149,34 @@ class ChatBody(GenerationBody):
     messages: list[ChatMessage] = Field(fail_fast=True)
     logprobs: bool = False
     top_logprobs: Int32 = 0
+    add_generation_prompt: bool | None = None
+    reasoning: extensions.Reasoning | None = Field(
+        default=None, validation_alias=AliasChoices("reasoning", "thinking", "think")
+    )
 
     def to_proto(self) -> pb.GenerateRequest:
         request = super().to_proto()
         for message in self.messages:
             message.add_to(request)
         request.logprobs, request.top_logprobs = self.logprobs, self.top_logprobs
+        self._continue_if_asked(request)
+        if wish := self.reasoning:
+            request.reasoning_effort = effort_of(self.reasoning_effort or wish.as_effort())
+            if wish.budget is not None and wish.budget >= 0 and not request.HasField("thinking_budget"):
+                request.thinking_budget = wish.budget
         return request
+
+    def _continue_if_asked(self, request: pb.GenerateRequest) -> None:
+        last = self.messages[-1] if self.messages else None
+        request.continue_final_message |= bool(last and last.prefix)
+        if self.add_generation_prompt and request.continue_final_message:
+            problem = "cannot be true where the last message is to be continued"
+        elif self.add_generation_prompt is False and last and last.role != "assistant":
+            problem = "can be false only if the last message is an assistant's, which is then continued"
+        else:
+            request.continue_final_message |= self.add_generation_prompt is False
+            return
+        raise ApiError(400, "invalid_value", f"add_generation_prompt {problem}.", "add_generation_prompt")
 
 
 def _as_prompts(value: Any) -> Any:

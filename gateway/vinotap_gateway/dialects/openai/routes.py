@@ -1,11 +1,16 @@
 """The routes under /v1."""
 
+import re
+from datetime import UTC, datetime
+
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from vinotap.v1.generation_pb2 import GenerateRequest
+from vinotap.v1.status_pb2 import Model
 from vinotap_gateway.core.bodies import documented, read_request
 from vinotap_gateway.core.context import client_of, model_of, options_of
+from vinotap_gateway.core.errors import Json
 from vinotap_gateway.core.replies import describe_model
 from vinotap_gateway.core.streams import SSE, Stream
 from vinotap_gateway.dialects.openai.choices import Chat, ChoiceShape, Completion
@@ -32,13 +37,28 @@ async def completions(request: Request) -> Response:
 @router.get("/models")
 async def list_models(request: Request) -> Response:
     """Lists every model, loaded or not, and its suffixed names such as `name:entropy`."""
-    return JSONResponse({"object": "list", "data": list(map(describe_model, await client_of(request).models()))})
+    listed = [_described(model, request) for model in await client_of(request).models()]
+    return JSONResponse({"object": "list", "data": listed, "has_more": False})
 
 
 @router.get("/models/{name:path}")
 async def get_model(request: Request, name: str) -> Response:
     """Describes the model that a request with this name would get."""
-    return JSONResponse(describe_model(await model_of(request, name)))
+    name = re.sub("^/+v1/+models/", "", request.state.path_as_sent)  # a folder's slashes are part of its name
+    return JSONResponse(_described(await model_of(request, name), request))
+
+
+def _described(model: Model, request: Request) -> Json:
+    """Anthropic's API has the same two routes, with other fields."""
+    if "anthropic-version" not in request.headers:
+        return describe_model(model)
+    return describe_model(model) | {
+        "type": "model",
+        "display_name": model.id,
+        "created_at": datetime.fromtimestamp(model.created, UTC).isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": model.context_length or None,
+    }
 
 
 async def _generate(request: Request, body: GenerationBody, message: GenerateRequest, shape: ChoiceShape) -> Response:
