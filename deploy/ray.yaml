@@ -9,6 +9,7 @@ grpc_options:
   grpc_servicer_functions:
     - vinotap.v1.generation_pb2_grpc.add_GenerationServiceServicer_to_server
     - vinotap.v1.conversation_pb2_grpc.add_ConversationServiceServicer_to_server
+    - vinotap.v1.response_pb2_grpc.add_ResponseServiceServicer_to_server
     - vinotap.v1.status_pb2_grpc.add_StatusServiceServicer_to_server
     - vinotap.v1.model_pb2_grpc.add_ModelServiceServicer_to_server
 http_options:

@@ -52,6 +52,9 @@ class ChatOptions(TypedDict, total=False):
     tools: Sequence[Tool]
     enable_thinking: bool | None
     chat_template_kwargs: Mapping[str, Any]
+    tool_choice: ToolChoice | Mapping[str, Any]
+    reasoning_effort: ReasoningEffort.ValueType | str
+    continue_final_message: bool
 
 
 class Options(ChatOptions, total=False):
@@ -78,15 +81,17 @@ class Options(ChatOptions, total=False):
     echo: bool
     ignore_eos: bool
     prediction: str
-    tool_choice: ToolChoice | Mapping[str, Any]
     parallel_tool_calls: bool | None
     output_format: OutputFormat | Mapping[str, Any]
-    reasoning_effort: ReasoningEffort.ValueType | str
     conversation_id: str
     turn_id: str
     future_entropy: FutureEntropy | Mapping[str, Any]
     budget: Budget | Mapping[str, Any]
     keep_alive_seconds: float | None
+    suffix: str
+    truncate: bool
+    thinking_budget: int | None
+    repetition_window: int | None
 
 
 class Connection:

@@ -17,11 +17,12 @@ import grpc
 
 from vinotap import names
 from vinotap.errors import VinotapError, translate
-from vinotap.v1 import conversation_pb2_grpc, generation_pb2_grpc, model_pb2_grpc, status_pb2, status_pb2_grpc
+from vinotap.v1 import conversation_pb2_grpc, generation_pb2_grpc, model_pb2_grpc, response_pb2_grpc, status_pb2, status_pb2_grpc
 
 _STUBS = (
     generation_pb2_grpc.GenerationServiceStub,
     conversation_pb2_grpc.ConversationServiceStub,
+    response_pb2_grpc.ResponseServiceStub,
     status_pb2_grpc.StatusServiceStub,
     model_pb2_grpc.ModelServiceStub,
 )

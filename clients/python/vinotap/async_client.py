@@ -11,7 +11,7 @@ from vinotap._calls import ChatOptions, Options, Source
 from vinotap._pool import Attempt
 from vinotap._routing import Call, Plan, Result, Steps, Wait
 from vinotap.errors import incomplete_stream, translate
-from vinotap.v1 import conversation_pb2, model_pb2, status_pb2
+from vinotap.v1 import conversation_pb2, model_pb2, response_pb2, status_pb2
 from vinotap.v1 import generation_pb2 as pb
 
 _BACKGROUND: set[asyncio.Task[Any]] = set()  # the event loop holds only weak references to tasks
@@ -105,6 +105,22 @@ class AsyncClient(_calls.Connection):
     async def delete_conversation(self, conversation_id: str, *, timeout: float | None = None) -> bool:
         request = conversation_pb2.DeleteConversationRequest(conversation_id=conversation_id)
         return bool((await self._call("DeleteConversation", request, timeout)).deleted)
+
+    async def store_response(self, response: response_pb2.StoredResponse, *, timeout: float | None = None) -> None:
+        await self._call("StoreResponse", response_pb2.StoreResponseRequest(response=response), timeout)
+
+    async def response(self, response_id: str, *, timeout: float | None = None) -> response_pb2.StoredResponse:
+        request = response_pb2.GetResponseRequest(response_id=response_id)
+        reply: response_pb2.GetResponseResponse = await self._call("GetResponse", request, timeout)
+        return reply.response
+
+    async def response_chain(self, response_id: str, *, timeout: float | None = None) -> list[response_pb2.StoredResponse]:
+        request = response_pb2.GetResponseChainRequest(response_id=response_id)
+        return list((await self._call("GetResponseChain", request, timeout)).responses)
+
+    async def delete_response(self, response_id: str, *, timeout: float | None = None) -> bool:
+        request = response_pb2.DeleteResponseRequest(response_id=response_id)
+        return bool((await self._call("DeleteResponse", request, timeout)).deleted)
 
     async def models(self, *, timeout: float | None = None) -> list[status_pb2.Model]:
         if not (plan := await self._plan(timeout)).is_lone:

@@ -13,7 +13,7 @@ from vinotap._calls import ChatOptions, Options, Source
 from vinotap._pool import Attempt
 from vinotap._routing import Call, Plan, Result, Steps, Wait
 from vinotap.errors import incomplete_stream, translate
-from vinotap.v1 import conversation_pb2, model_pb2, status_pb2
+from vinotap.v1 import conversation_pb2, model_pb2, response_pb2, status_pb2
 from vinotap.v1 import generation_pb2 as pb
 
 
@@ -114,6 +114,23 @@ class Client(_calls.Connection):
     def delete_conversation(self, conversation_id: str, *, timeout: float | None = None) -> bool:
         request = conversation_pb2.DeleteConversationRequest(conversation_id=conversation_id)
         return bool((self._call("DeleteConversation", request, timeout)).deleted)
+
+    def store_response(self, response: response_pb2.StoredResponse, *, timeout: float | None = None) -> None:
+        self._call("StoreResponse", response_pb2.StoreResponseRequest(response=response), timeout)
+
+    def response(self, response_id: str, *, timeout: float | None = None) -> response_pb2.StoredResponse:
+        request = response_pb2.GetResponseRequest(response_id=response_id)
+        reply: response_pb2.GetResponseResponse = self._call("GetResponse", request, timeout)
+        return reply.response
+
+    def response_chain(self, response_id: str, *, timeout: float | None = None) -> list[response_pb2.StoredResponse]:
+        """The response and all those that it goes on from, oldest first and without their `details`."""
+        request = response_pb2.GetResponseChainRequest(response_id=response_id)
+        return list(self._call("GetResponseChain", request, timeout).responses)
+
+    def delete_response(self, response_id: str, *, timeout: float | None = None) -> bool:
+        request = response_pb2.DeleteResponseRequest(response_id=response_id)
+        return bool(self._call("DeleteResponse", request, timeout).deleted)
 
     def models(self, *, timeout: float | None = None) -> list[status_pb2.Model]:
         """The names that a request can ask for, over all replicas. The default model comes first."""

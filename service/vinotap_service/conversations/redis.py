@@ -1,4 +1,4 @@
-"""Conversations in Redis or Valkey, which many machines can share. The logic is in store.lua."""
+"""Conversations and responses in Redis or Valkey, which many machines can share. The logic is in the Lua files."""
 
 import logging
 import time
@@ -14,7 +14,7 @@ from redis.exceptions import OutOfMemoryError, RedisError
 from vinotap_service.config.schema import StoreOptions
 from vinotap_service.conversations import store
 from vinotap_service.conversations.records import FORMAT
-from vinotap_service.conversations.store import Head, Key, Snapshot, Totals
+from vinotap_service.conversations.store import Head, Key, Response, Snapshot, Totals
 from vinotap_service.errors import StartupError, gist
 from vinotap_service.resources import MIB
 
@@ -30,7 +30,8 @@ class RedisStore:
             self._client = redis.Redis.from_url(url, retry=Retry(NoBackoff(), 1), **_PATIENCE)
         except ValueError:
             raise StartupError("--store must be a URL such as redis://host:6379/0.") from None
-        self._script = self._client.register_script(Path(__file__).with_name("store.lua").read_text())
+        sources = (Path(__file__).with_name(name).read_text() for name in ("responses.lua", "store.lua"))
+        self._script = self._client.register_script("".join(sources))
         self._inspected = False
 
     async def read(self, key: Key, turn_id: str | None) -> Snapshot:
@@ -48,6 +49,21 @@ class RedisStore:
 
     async def page(self, tenant: str, after: str, limit: int) -> list[Head]:
         return list(map(_head, await self._call("page", Key(tenant, after), limit)))
+
+    async def put_response(self, tenant: str, response: Response) -> None:
+        limit, key = self._options.store_mb, Key(tenant, response.id)
+        outcome = await self._call("put_response", key, limit * MIB, time.time(), response.size, *response)
+        if outcome != b"ok":
+            raise store.id_taken() if outcome == b"taken" else store.full(limit)
+
+    async def read_response(self, key: Key) -> Response | None:
+        return _response(found) if (found := await self._call("read_response", key)) else None
+
+    async def read_chain(self, key: Key) -> list[Response]:
+        return list(map(_response, reversed(await self._call("read_chain", key))))
+
+    async def delete_response(self, key: Key) -> bool:
+        return bool(await self._call("delete_response", key))
 
     async def sweep(self) -> Totals:
         while not (totals := await self._call("sweep", Key("", ""))):
@@ -73,6 +89,10 @@ class RedisStore:
             raise (store.out_of_room if is_full else store.unavailable)(f"{gist(error)} (--store)") from error
         store.require_format(int(found))
         return result
+
+
+def _response(fields: list[bytes]) -> Response:
+    return Response(fields[0].decode(), fields[1].decode(), *fields[2:])
 
 
 def _head(fields: list[bytes]) -> Head:

@@ -1,4 +1,4 @@
-"""Conversations in one SQLite file, which the processes of one machine can share."""
+"""Conversations and responses in one SQLite file, which the processes of one machine can share."""
 
 import asyncio
 import errno
@@ -6,15 +6,15 @@ import sqlite3
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import TypeVar
 
 from filelock import FileLock
 
 from vinotap_service.config.schema import StoreOptions
-from vinotap_service.conversations import store
+from vinotap_service.conversations import sqlite_responses, store
 from vinotap_service.conversations.records import FORMAT
-from vinotap_service.conversations.store import Head, Key, Snapshot, Totals
+from vinotap_service.conversations.store import Head, Key, Response, Snapshot, Totals
 from vinotap_service.errors import gist
 from vinotap_service.resources import MIB
 
@@ -66,8 +66,9 @@ class SqliteStore:
             self._expire(db)
             if self._head(db, key).version != expected_version:
                 raise store.conflict()
-            if _size(db) + len(turn) > self._options.store_mb * MIB:
+            if len(turn) > self._room(db):
                 raise store.full(self._options.store_mb)
+            sqlite_responses.evict(db, self._room(db) - len(turn))
             # Not REPLACE, which would delete the turns with the old row.
             values = f"({', '.join('?' * (1 + len(head)))})"
             upsert = f"INSERT INTO conversations VALUES {values} ON CONFLICT DO UPDATE SET (tenant, {_HEAD}) = {values}"
@@ -81,12 +82,33 @@ class SqliteStore:
             self._expire(db)
             return db.execute("DELETE FROM conversations WHERE tenant = ? AND id = ?", key).rowcount > 0
 
-        return await self._transact(work, writes=True)
+        return await self._transact(work, writes=True, erases=True)
 
     async def page(self, tenant: str, after: str, limit: int) -> list[Head]:
         query = f"SELECT {_HEAD} FROM conversations WHERE tenant = ? AND id > ? AND active_at > ? ORDER BY id LIMIT ?"
         values = tenant, after, self._cutoff(), limit
         return await self._transact(lambda db: [Head(*row) for row in db.execute(query, values)])
+
+    async def put_response(self, tenant: str, response: Response) -> None:
+        def work(db: sqlite3.Connection) -> None:
+            self._expire(db)
+            if not sqlite_responses.put(db, tenant, response, self._room(db)):
+                raise store.full(self._options.store_mb)
+
+        await self._transact(work, writes=True)
+
+    async def read_response(self, key: Key) -> Response | None:
+        return await self._transact(lambda db: sqlite_responses.read(db, key, self._cutoff()))
+
+    async def read_chain(self, key: Key) -> list[Response]:
+        return await self._transact(lambda db: sqlite_responses.read_chain(db, key, self._cutoff()))
+
+    async def delete_response(self, key: Key) -> bool:
+        def work(db: sqlite3.Connection) -> bool:
+            self._expire(db)
+            return sqlite_responses.delete(db, key)
+
+        return await self._transact(work, writes=True, erases=True)
 
     async def sweep(self) -> Totals:
         def work(db: sqlite3.Connection) -> Totals:
@@ -100,6 +122,10 @@ class SqliteStore:
     def _cutoff(self) -> float:
         return time.time() - self._options.conversation_ttl
 
+    def _room(self, db: sqlite3.Connection) -> int:
+        """The bytes that conversations leave."""
+        return self._options.store_mb * MIB - _size(db)
+
     def _head(self, db: sqlite3.Connection, key: Key) -> Head:
         query = f"SELECT {_HEAD} FROM conversations WHERE tenant = ? AND id = ? AND active_at > ?"
         return Head(*db.execute(query, (*key, self._cutoff())).fetchone() or [key.id])
@@ -107,14 +133,19 @@ class SqliteStore:
     def _expire(self, db: sqlite3.Connection) -> None:
         if count := db.execute("DELETE FROM conversations WHERE active_at <= ?", [self._cutoff()]).rowcount:
             db.execute("UPDATE totals SET expired = expired + ?", [count])
+        sqlite_responses.expire(db, self._cutoff())
 
-    async def _transact(self, work: Callable[[sqlite3.Connection], Result], writes: bool = False) -> Result:
+    async def _transact(self, work: Callable[[sqlite3.Connection], Result], writes: bool = False, erases: bool = False) -> Result:
         def run() -> Result:
             self._connection = db = self._connection or self._open()
             with db:
                 db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
                 store.require_format(_format(db))  # a later release may have migrated it meanwhile
-                return work(db)
+                result = work(db)
+            if erases and result:  # the write-ahead log would still hold the deleted text
+                with suppress(sqlite3.Error):
+                    db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            return result
 
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, run)
@@ -133,6 +164,8 @@ class SqliteStore:
             with closing(sqlite3.connect(path, _PATIENCE_SECONDS)) as db:
                 if not _format(db):
                     db.executescript(f"PRAGMA journal_mode = WAL; {_SCHEMA}")
+                if _format(db) == FORMAT:
+                    db.executescript(sqlite_responses.SCHEMA)
         db = sqlite3.connect(path, _PATIENCE_SECONDS, isolation_level=None)
         db.executescript("PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON")
         return db

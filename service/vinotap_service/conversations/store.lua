@@ -53,6 +53,7 @@ function commands.append(limit, expected, turn_id, turn, ...)
   redis.call('HINCRBY', TOTALS, 'size_bytes', #turn)
   redis.call('ZADD', ACTIVE, new[7], key)
   redis.call('ZADD', 'vinotap:ids:' .. tenant, 0, id)
+  responses.evict(limit - total('size_bytes'))
   return 'ok'
 end
 
@@ -71,10 +72,20 @@ function commands.page(limit)
   return heads
 end
 
+function commands.put_response(limit, ...)
+  redis.call('HSET', TOTALS, 'format', format)  -- first, as in append
+  return responses.put(limit - total('size_bytes'), ...)
+end
+
+function commands.read_response() return responses.read(id) end
+function commands.read_chain() return responses.read_chain(id) end
+function commands.delete_response() return responses.delete(id) end
+
 function commands.sweep()
   local old = redis.call('ZRANGEBYSCORE', ACTIVE, '-inf', cutoff, 'LIMIT', 0, SWEEP_LIMIT)
   for _, name in ipairs(old) do remove(name, 1) end
-  return #old < SWEEP_LIMIT and {redis.call('ZCARD', ACTIVE), total('expired'), total('size_bytes')}
+  local is_done = responses.expire(SWEEP_LIMIT) and #old < SWEEP_LIMIT
+  return is_done and {redis.call('ZCARD', ACTIVE), total('expired'), total('size_bytes')}
 end
 
 local found = redis.call('HGET', TOTALS, 'format') or format

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from vinotap_service.conversations.records import FORMAT
-from vinotap_service.errors import Reason, RequestError
+from vinotap_service.errors import Reason, RequestError, invalid
 
 
 class Key(NamedTuple):
@@ -39,7 +39,23 @@ class Totals:
     size_bytes: int
 
 
+class Response(NamedTuple):
+    """Mirrors StoredResponse in response.proto."""
+
+    id: str
+    previous_response_id: str = ""
+    input: bytes = b""
+    output: bytes = b""
+    details: bytes = b""
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self))
+
+
 class Store(Protocol):
+    """Responses get the room that conversations leave. They are evicted, a chain at a time, to keep within it."""
+
     async def read(self, key: Key, turn_id: str | None) -> Snapshot:
         """For a new turn, the turns still in the prompt and any with its id. For None, all turns."""
 
@@ -50,6 +66,16 @@ class Store(Protocol):
 
     async def page(self, tenant: str, after: str, limit: int) -> list[Head]: ...
 
+    async def put_response(self, tenant: str, response: Response) -> None:
+        """Returns once the response is durable. Its whole chain is then as young as it is."""
+
+    async def read_response(self, key: Key) -> Response | None: ...
+
+    async def read_chain(self, key: Key) -> list[Response]:
+        """The response and those before it, without details and oldest first, as far back as none is missing."""
+
+    async def delete_response(self, key: Key) -> bool: ...
+
     async def sweep(self) -> Totals:
         """Removes what has expired. The other methods only pass over it."""
 
@@ -57,6 +83,10 @@ class Store(Protocol):
 def conflict() -> RequestError:
     message = "The conversation changed while this reply was made, so the turn was not stored. Send it again."
     return RequestError(Reason.CONFLICT, message, "conversation_id")
+
+
+def id_taken() -> RequestError:
+    return invalid("response.id", "is that of another stored response")
 
 
 def full(limit_mb: int) -> RequestError:

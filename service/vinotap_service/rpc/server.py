@@ -5,20 +5,22 @@ from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
-from vinotap.v1 import conversation_pb2_grpc, generation_pb2_grpc, model_pb2_grpc, status_pb2_grpc
+from vinotap.v1 import conversation_pb2_grpc, generation_pb2_grpc, model_pb2_grpc, response_pb2_grpc, status_pb2_grpc
 from vinotap_service.host.service import Service
 from vinotap_service.resources import MIB
 from vinotap_service.rpc.conversations import ConversationServicer
 from vinotap_service.rpc.generation import GenerationServicer
 from vinotap_service.rpc.guard import Guard
 from vinotap_service.rpc.models import ModelServicer
+from vinotap_service.rpc.reflection import add_reflection
+from vinotap_service.rpc.responses import ResponseServicer
 from vinotap_service.rpc.status import StatusServicer
 
 SERVICERS: dict[str, tuple[Callable[[Service], Any], Callable[..., None]]] = {
     "Generation": (GenerationServicer, generation_pb2_grpc.add_GenerationServiceServicer_to_server),
     "Conversation": (ConversationServicer, conversation_pb2_grpc.add_ConversationServiceServicer_to_server),
+    "Response": (ResponseServicer, response_pb2_grpc.add_ResponseServiceServicer_to_server),
     "Status": (StatusServicer, status_pb2_grpc.add_StatusServiceServicer_to_server),
     "Model": (ModelServicer, model_pb2_grpc.add_ModelServiceServicer_to_server),
 }
@@ -42,7 +44,7 @@ class RpcServer:
         for servicer, add in SERVICERS.values():
             add(servicer(service), self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection([*_NAMES, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
+        add_reflection([*_NAMES, health.SERVICE_NAME], self._server)
 
     async def start(self, addresses: dict[str, grpc.ServerCredentials | None]) -> None:
         await self.set_serving(False)  # the health servicer starts as SERVING
