@@ -17,7 +17,14 @@ import grpc
 
 from vinotap import names
 from vinotap.errors import VinotapError, translate
-from vinotap.v1 import conversation_pb2_grpc, generation_pb2_grpc, model_pb2_grpc, response_pb2_grpc, status_pb2, status_pb2_grpc
+from vinotap.v1 import (
+    conversation_pb2_grpc,
+    generation_pb2_grpc,
+    model_pb2_grpc,
+    response_pb2_grpc,
+    status_pb2,
+    status_pb2_grpc,
+)
 
 _STUBS = (
     generation_pb2_grpc.GenerationServiceStub,

@@ -114,7 +114,9 @@ class AsyncClient(_calls.Connection):
         reply: response_pb2.GetResponseResponse = await self._call("GetResponse", request, timeout)
         return reply.response
 
-    async def response_chain(self, response_id: str, *, timeout: float | None = None) -> list[response_pb2.StoredResponse]:
+    async def response_chain(
+        self, response_id: str, *, timeout: float | None = None
+    ) -> list[response_pb2.StoredResponse]:
         request = response_pb2.GetResponseChainRequest(response_id=response_id)
         return list((await self._call("GetResponseChain", request, timeout)).responses)
 

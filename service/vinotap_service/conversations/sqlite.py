@@ -135,7 +135,9 @@ class SqliteStore:
             db.execute("UPDATE totals SET expired = expired + ?", [count])
         sqlite_responses.expire(db, self._cutoff())
 
-    async def _transact(self, work: Callable[[sqlite3.Connection], Result], writes: bool = False, erases: bool = False) -> Result:
+    async def _transact(
+        self, work: Callable[[sqlite3.Connection], Result], writes: bool = False, erases: bool = False
+    ) -> Result:
         def run() -> Result:
             self._connection = db = self._connection or self._open()
             with db:

@@ -2,5 +2,6 @@
 
 from vinotap_gateway.core.dialect import Dialect, authorization_header
 from vinotap_gateway.core.errors import ApiError
+from vinotap_gateway.dialects.responses import routes
 
-DIALECT = Dialect([], paths=("/v1/responses",), error_body=ApiError.body, key_of=authorization_header)
+DIALECT = Dialect([routes.router], paths=("/v1/responses",), error_body=ApiError.body, key_of=authorization_header)

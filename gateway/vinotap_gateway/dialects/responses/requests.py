@@ -1,0 +1,166 @@
+"""A request for a response, and its gRPC form. Ranges are checked by the service, so that HTTP and gRPC agree."""
+
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, create_model, model_validator
+
+import vinotap
+from vinotap.v1 import generation_pb2 as pb
+from vinotap_gateway.core import hints
+from vinotap_gateway.core.bodies import Body, refuse_unsupported
+from vinotap_gateway.core.errors import Json
+from vinotap_gateway.core.fields import Cap, Effort, Seed, effort_of, scalar_fields
+from vinotap_gateway.dialects.responses.items import Item, add_messages, one_of
+from vinotap_gateway.dialects.responses.tools import Choice, Tool, ToolChoice, add_tools
+
+_LOGPROBS = "message.output_text.logprobs"
+_ALWAYS_INCLUDED = "message.input_image.image_url"
+# The scalar fields of GenerateRequest that this API spells in another way, or has no room for.
+_NOT_SHARED = {
+    *("prompt", "max_tokens", "n", "logprobs", "echo", "prediction", "suffix", "truncate"),
+    *("conversation_id", "turn_id", "keep_alive_seconds"),
+}
+# Each with the values that change nothing.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("conversation", "prompt", "moderation"), ()),
+    "background": (False,),
+    "context_management": ([],),
+    # Those of chat completions. Passed over, they would leave out a part of the chat, a limit or a constraint.
+    **dict.fromkeys(("messages", "conversation_id", "functions", "max_tokens", "max_completion_tokens"), ()),
+    **dict.fromkeys(("response_format", "structured_outputs", "json_schema", "grammar"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    "n": (1,),
+}
+# They label a request, or concern hosted tools, so that nothing is lost without them.
+_IDLE = {"client_metadata", "stream_options", "max_tool_calls", *_UNSUPPORTED}
+_ECHOED = (
+    *("instructions", "previous_response_id", "max_output_tokens", "temperature", "top_p", "top_logprobs"),
+    *("truncation", "metadata", "prompt_cache_key", "safety_identifier", "user"),
+)
+
+
+class Format(Body):
+    type: Annotated[str, one_of("text", "json_object", "json_schema")] = "text"
+    name: str | None = None
+    description: str | None = None
+    definition: dict[str, Any] | None = Field(default=None, alias="schema")
+    strict: bool | None = None
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        """A schema is enforced whatever the type says."""
+        if self.definition is not None:
+            self.type, self.name = "json_schema", self.name or "response"
+        elif self.type == "json_schema":
+            raise ValueError("json_schema needs the field schema")
+        return self
+
+    def to_proto(self) -> pb.OutputFormat | None:
+        if self.definition is not None:
+            return pb.OutputFormat(json_schema=json.dumps(self.definition))
+        return pb.OutputFormat(json_object=True) if self.type == "json_object" else None
+
+
+class Text(Body):
+    format: Format = Format()
+    verbosity: str = "medium"
+
+
+class Reasoning(Body):
+    model_config = ConfigDict(extra="allow")
+
+    effort: Effort | None = None
+
+
+def _as_items(value: Any) -> Any:
+    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+if TYPE_CHECKING:
+    _Scalars = Body
+else:
+    _Scalars = create_model("_Scalars", __base__=Body, **scalar_fields(pb.GenerateRequest.DESCRIPTOR, _NOT_SHARED))
+
+
+class _Shared(_Scalars):
+    """The options that have the same name and meaning in GenerateRequest."""
+
+    parallel_tool_calls: bool = True
+    top_k: Cap | None = None
+    seed: Seed | None = None
+    stop: Annotated[list[str], BeforeValidator(_as_list, json_schema_input_type=str | list[str])] = []
+
+
+class ResponseBody(_Shared):
+    model_config = ConfigDict(
+        extra="allow", json_schema_extra={"examples": [{"input": "Hello!", "max_output_tokens": 32}]}
+    )
+
+    input: Annotated[
+        list[Item], Field(fail_fast=True), BeforeValidator(_as_items, json_schema_input_type=str | list[Item])
+    ] = []
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool | None = None  # unset, the response is stored if it can be
+    stream: bool = False
+    max_output_tokens: Cap | None = None
+    truncation: Literal["auto", "disabled"] = "disabled"
+    tools: list[Tool] = Field(default=[], fail_fast=True)
+    tool_choice: ToolChoice = Choice(mode="auto")
+    text: Text = Text()
+    reasoning: Reasoning = Reasoning()
+    include: list[str] = []
+    service_tier: str = "auto"
+    metadata: dict[str, str] = {}
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
+    user: str | None = None
+
+    def check(self) -> None:
+        """Refuses what this server cannot do, and warns of the hints that it passes over."""
+        refuse_unsupported(self, _UNSUPPORTED)
+        unheeded = [
+            *["text.verbosity"] * (self.text.verbosity != "medium"),
+            *["text.format.description"] * bool(self.text.format.description),
+            *["service_tier"] * (self.service_tier not in ("auto", "default")),
+            *(f"include {one}" for one in self.include if one not in (_LOGPROBS, _ALWAYS_INCLUDED)),
+            *(f"reasoning.{name}" for name in self.reasoning.model_extra or ()),
+            *(name for name in self.model_extra or () if name not in _IDLE),
+        ]
+        for name in unheeded:
+            hints.pass_over(name)
+
+    def to_proto(self, items: Sequence[Item]) -> pb.GenerateRequest:
+        """`items` are those of the responses before it, and then its own."""
+        request = pb.GenerateRequest(
+            **{name: getattr(self, name) for name in _Shared.model_fields},
+            messages=[vinotap.system(self.instructions)] if self.instructions else [],
+            max_tokens=self.max_output_tokens,
+            truncate=self.truncation == "auto",
+            output_format=self.text.format.to_proto(),
+            reasoning_effort=effort_of(self.reasoning.effort),
+        )
+        request.logprobs = _LOGPROBS in self.include or request.top_logprobs != 0
+        add_tools(request, self.tools, self.tool_choice)
+        add_messages(request, items)
+        return request
+
+    def echo(self) -> Json:
+        """The fields that a response repeats."""
+        return {
+            **{name: getattr(self, name) for name in _ECHOED},
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "tools": [tool.to_json() for tool in self.tools],
+            "tool_choice": self.tool_choice.to_json(),
+            "text": {"format": self.text.format.model_dump(by_alias=True, exclude_none=True)},
+            "reasoning": {"effort": self.reasoning.effort, "summary": None},
+            "store": self.store is not False,
+            "background": False,
+            "service_tier": "default",
+        }

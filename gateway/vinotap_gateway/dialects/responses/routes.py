@@ -1,0 +1,146 @@
+"""The routes under /v1/responses."""
+
+import asyncio
+import hashlib
+import re
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
+from typing import Annotated, Literal, cast
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import JSONResponse
+from google.protobuf.descriptor import Descriptor
+
+from vinotap import VinotapError, limits
+from vinotap.v1 import generation_pb2 as pb
+from vinotap.v1.message_pb2 import ROLE_USER
+from vinotap_gateway.core.bodies import documented, read_body
+from vinotap_gateway.core.context import client_of, options_of, with_budget
+from vinotap_gateway.core.errors import ApiError, Json, as_api_error
+from vinotap_gateway.core.streams import NAMED_EVENT, SSE, Stream
+from vinotap_gateway.dialects.responses import ids, storage
+from vinotap_gateway.dialects.responses.events import ResponseBuilder
+from vinotap_gateway.dialects.responses.requests import ResponseBody
+
+router = APIRouter(prefix="/v1/responses", tags=["OpenAI"])
+
+# The service's names for fields, and this API's. Messages are not items one to one, so their indexes are left out.
+_PARAMS = {
+    "messages": "input",
+    "max_tokens": "max_output_tokens",
+    "output_format": "text.format",
+    "reasoning_effort": "reasoning.effort",
+    "response_id": "previous_response_id",
+}
+
+
+@router.post("", openapi_extra=documented(ResponseBody))
+async def create_response(request: Request) -> Response:
+    """Answers a chat, which may hold images and go on from a stored response."""
+    body = await read_body(request, ResponseBody)
+    body.check()
+    try:
+        return await _respond(request, body)
+    except VinotapError as error:
+        raise _in_our_terms(error) from None
+
+
+@router.get("/{response_id}")
+async def get_response(request: Request, response_id: str, stream: bool = False) -> Response:
+    """Returns a stored response."""
+    if stream:
+        raise ApiError(400, "unsupported", "A stored response cannot be streamed by this server.", "stream")
+    return JSONResponse(await storage.load(client_of(request), response_id))
+
+
+@router.delete("/{response_id}")
+async def delete_response(request: Request, response_id: str) -> Response:
+    """Deletes a stored response. No later one of its chain can be continued then."""
+    if not await client_of(request).delete_response(response_id):
+        raise ApiError(404, "not_found", f"No response {response_id[:80]!r} is stored.", "response_id")
+    return JSONResponse({"id": response_id, "object": "response.deleted", "deleted": True})
+
+
+@router.get("/{response_id}/input_items")
+async def list_input_items(
+    request: Request,
+    response_id: str,
+    after: str = "",
+    limit: Annotated[int, Query(ge=1, le=100)] = 20,
+    order: Literal["asc", "desc"] = "desc",
+) -> Response:
+    """Lists all that a stored response was given, the items of the responses before it included."""
+    items = (await storage.input_items(client_of(request), response_id))[:: 1 if order == "asc" else -1]
+    if after and after not in (known := [item.id for item in items]):
+        raise ApiError(400, "invalid_value", "after is not the id of one of this response's input items.", "after")
+    rest = items[known.index(after) + 1 :] if after else items
+    page = [item.to_json() for item in rest[:limit]]
+    ends = {"first_id": page[0]["id"] if page else "", "last_id": page[-1]["id"] if page else ""}
+    return JSONResponse({"object": "list", "data": page, **ends, "has_more": len(rest) > limit})
+
+
+@router.post("/{response_id}/cancel", include_in_schema=False)
+@router.post("/compact", include_in_schema=False)
+@router.post("/input_tokens", include_in_schema=False)
+async def refuse(request: Request) -> Response:
+    raise ApiError(400, "unsupported", f"{request.scope['route'].path} is not supported by this server.")
+
+
+async def _respond(request: Request, body: ResponseBody) -> Response:
+    client, options, response_id = client_of(request), options_of(request), ids.for_response()
+    earlier = await storage.history(client, body.previous_response_id)
+    items = await storage.resolved(client, body.input, options.max_request_mb)
+
+    def translate() -> tuple[pb.GenerateRequest, ResponseBuilder]:
+        storage.give_ids(items, earlier, response_id)
+        if not (message := body.to_proto([*earlier, *items])).messages:
+            raise ApiError(400, "invalid_value", "input is empty; send text, or at least one message.", "input")
+        limits.require_counts(message, options)
+        limits.require_size(message.SerializeToString(), cast(Descriptor, message.DESCRIPTOR), options)
+        return message, ResponseBuilder(body, response_id)
+
+    message, builder = await asyncio.to_thread(translate)
+    message, affinity = with_budget(message, request), body.prompt_cache_key or _first_question(message)
+    save = partial(storage.save, client, builder, items, required=body.store is True)
+    if not body.stream:
+        builder.take_whole(await client.generate_unary(message, affinity=affinity))
+        await save()
+        return JSONResponse(builder.response)
+    framing = replace(SSE, frame=NAMED_EVENT, ending="", failure=builder.failed_event)
+    return Stream(_stream(client.generate(message, affinity=affinity), builder, save), framing, options.keep_alive)
+
+
+async def _stream(
+    events: AsyncGenerator[pb.GenerateResponse, None], builder: ResponseBuilder, save: Callable[[], Awaitable[None]]
+) -> AsyncGenerator[Json | None, None]:
+    began = False
+    try:
+        async with aclosing(events):
+            async for event in events:
+                for chunk in builder.take(event):
+                    began = True
+                    yield chunk
+        await save()
+    except Exception as error:
+        if began:  # Stream sends response.failed after this
+            yield builder.error_event(as_api_error(error))
+        elif isinstance(error, VinotapError):
+            raise _in_our_terms(error) from None
+        raise
+    yield builder.final_event()
+
+
+def _first_question(message: pb.GenerateRequest) -> str | None:
+    """An affinity key that is the same at every step of a chat, whether or not its history is stored."""
+    texts = (part.text for one in message.messages if one.role == ROLE_USER for part in one.content if part.text)
+    return next((hashlib.sha256(text[:4096].encode()).hexdigest() for text in texts), None)
+
+
+def _in_our_terms(error: VinotapError) -> ApiError:
+    found, field = as_api_error(error), error.field or ""
+    if not (param := _PARAMS.get(re.split(r"\W", field)[0])):
+        return found
+    message = param + str(found).removeprefix(field) if str(found).startswith(field) else str(found)
+    return ApiError(found.status, found.code, message, param, found.retry_after)
