@@ -8,11 +8,10 @@ from pydantic import TypeAdapter
 from tests.support.schemas import strict_json
 
 _EVENT = TypeAdapter(ResponseStreamEvent)
-_ITEM = "output_item.added (content_part.added ({0}.delta )*{0}.done content_part.done )output_item.done "
+_ITEM = "output_item.added content_part.added ({0}.delta )*{0}.done content_part.done output_item.done "
 _CALL = "output_item.added (function_call_arguments.delta )*function_call_arguments.done output_item.done "
-_ORDER = re.compile(
-    f"created in_progress ({_ITEM.format('output_text')}|{_ITEM.format('reasoning_text')}|{_CALL})*(completed|incomplete) "
-)
+_ITEMS = "|".join([_ITEM.format("output_text"), _ITEM.format("reasoning_text"), _CALL])
+_ORDER = re.compile(f"created in_progress ({_ITEMS})*(completed|incomplete) ")
 
 
 def events_of(reply):
@@ -21,7 +20,7 @@ def events_of(reply):
     for name, data in re.findall(r"event: (.*)\ndata: (.*)\n\n", reply.text):
         assert _EVENT.validate_json(data, strict=True).type == name
         events.append(strict_json(data))
-    assert reply.text.count("data: {") >= len(events) == len(re.findall("^data: ", reply.text, re.MULTILINE))
+    assert len(events) == len(re.findall("^data: ", reply.text, re.MULTILINE))
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     return events
 

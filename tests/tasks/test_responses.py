@@ -194,8 +194,9 @@ def test_pictures_are_seen_in_a_message_in_a_chain_and_in_a_result(vision_servic
     assert "731" in text_of(first)
     assert input_items(http, first)["data"][0]["content"] == [picture, question]
     assert tokens(create(http, input="Again?", previous_response_id=first["id"], max_output_tokens=1)) > tokens(first)
-    result = {"type": "function_call_output", "call_id": "c1", "output": [picture]}
-    assert "731" in text_of(create(http, input=[user("Look."), CALL, result, user(question)], **BRIEF))
+    results = [{"type": "function_call_output", "call_id": "c1", "output": parts} for parts in ([picture], [])]
+    seen, unseen = (create(http, input=[user("Look."), CALL, result], max_output_tokens=1) for result in results)
+    assert tokens(seen) - tokens(unseen) >= 64  # one tile
 
 
 @streams

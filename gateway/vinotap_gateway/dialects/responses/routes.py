@@ -142,5 +142,5 @@ def _in_our_terms(error: VinotapError) -> ApiError:
     found, field = as_api_error(error), error.field or ""
     if not (param := _PARAMS.get(re.split(r"\W", field)[0])):
         return found
-    message = param + str(found).removeprefix(field) if str(found).startswith(field) else str(found)
+    message = str(found) if field == "messages" else str(found).replace(field, param, 1)
     return ApiError(found.status, found.code, message, param, found.retry_after)
