@@ -54,7 +54,7 @@ def test_the_sdk_makes_a_tool_round_trip_and_manages_what_is_stored(sdk):
 def test_grpcurl_can_use_and_describe_each_reflection(text_server, version):
     name = f"grpc.reflection.{version}.ServerReflection"
     reply = json.loads(grpcurl(text_server, f"{name}/ServerReflectionInfo", body={"list_services": ""}).stdout)
-    assert {name, "vinotap.v1.ResponseService"} <= {one["name"] for one in reply["listServicesResponse"]["service"]}
+    assert {name, "vinotap.v1.ResponseService"} <= {one["name"] for one in reply["list_services_response"]["service"]}
     assert f"{name} is a service" in grpcurl(text_server, "describe").stdout
 
 

@@ -13,7 +13,7 @@ from vinotap_gateway.core.bodies import Body, refuse_unsupported
 from vinotap_gateway.core.errors import Json
 from vinotap_gateway.core.fields import Cap, Effort, Seed, effort_of, scalar_fields
 from vinotap_gateway.dialects.responses.items import Item, add_messages, one_of
-from vinotap_gateway.dialects.responses.tools import Choice, Tool, ToolChoice, add_tools
+from vinotap_gateway.dialects.responses.tools import Choice, ResponseTool, ToolChoice, add_tools
 
 _LOGPROBS = "message.output_text.logprobs"
 _ALWAYS_INCLUDED = "message.input_image.image_url"
@@ -41,7 +41,7 @@ _ECHOED = (
 )
 
 
-class Format(Body):
+class TextFormat(Body):
     type: Annotated[str, one_of("text", "json_object", "json_schema")] = "text"
     name: str | None = None
     description: str | None = None
@@ -63,12 +63,12 @@ class Format(Body):
         return pb.OutputFormat(json_object=True) if self.type == "json_object" else None
 
 
-class Text(Body):
-    format: Format = Format()
+class TextOptions(Body):
+    format: TextFormat = TextFormat()
     verbosity: str = "medium"
 
 
-class Reasoning(Body):
+class ReasoningOptions(Body):
     model_config = ConfigDict(extra="allow")
 
     effort: Effort | None = None
@@ -111,10 +111,10 @@ class ResponseBody(_Shared):
     stream: bool = False
     max_output_tokens: Cap | None = None
     truncation: Literal["auto", "disabled"] = "disabled"
-    tools: list[Tool] = Field(default=[], fail_fast=True)
+    tools: list[ResponseTool] = Field(default=[], fail_fast=True)
     tool_choice: ToolChoice = Choice(mode="auto")
-    text: Text = Text()
-    reasoning: Reasoning = Reasoning()
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
     include: list[str] = []
     service_tier: str = "auto"
     metadata: dict[str, str] = {}

@@ -7,11 +7,10 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Literal, cast
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import JSONResponse
-from google.protobuf.descriptor import Descriptor
 
 from vinotap import VinotapError, limits
 from vinotap.v1 import generation_pb2 as pb
@@ -98,7 +97,7 @@ async def _respond(request: Request, body: ResponseBody) -> Response:
         if not (message := body.to_proto([*earlier, *items])).messages:
             raise ApiError(400, "invalid_value", "input is empty; send text, or at least one message.", "input")
         limits.require_counts(message, options)
-        limits.require_size(message.SerializeToString(), cast(Descriptor, message.DESCRIPTOR), options)
+        limits.require_size(message.SerializeToString(), message.DESCRIPTOR, options)
         return message, ResponseBuilder(body, response_id)
 
     message, builder = await asyncio.to_thread(translate)

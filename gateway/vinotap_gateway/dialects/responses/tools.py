@@ -15,7 +15,7 @@ from vinotap_gateway.dialects.responses.items import one_of, tool_name
 Mode = Literal["auto", "none", "required"]
 
 
-class Function(Body):
+class FunctionTool(Body):
     type: Annotated[str, one_of("function")] = "function"
     name: str
     description: str = ""
@@ -24,19 +24,25 @@ class Function(Body):
     strict: bool = False
     defer_loading: bool | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _flat(cls, data: Any) -> Any:
+        """Chat completions nest these fields, and so does the SDK's `pydantic_function_tool`."""
+        return data | data["function"] if isinstance(data, dict) and isinstance(data.get("function"), dict) else data
 
-class Tool(Function):
+
+class ResponseTool(FunctionTool):
     """A function, or a namespace of them."""
 
     type: Annotated[str, one_of("function", "namespace")] = "function"
-    tools: list[Function] = []
+    tools: list[FunctionTool] = []
 
     def to_json(self) -> Json:
         unused = {"tools"} if self.type == "function" else {"parameters", "strict"}
         return self.model_dump(exclude=unused, exclude_none=True)
 
 
-class Named(Body):
+class AllowedTool(Body):
     type: Annotated[str, one_of("function", "namespace")] = "function"
     name: str
     namespace: str = ""
@@ -47,7 +53,7 @@ class Choice(Body):
     mode: Mode = "auto"
     name: str = ""
     namespace: str = ""
-    tools: list[Named] = []
+    tools: list[AllowedTool] = []
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
@@ -70,13 +76,13 @@ def _as_choice(value: Any) -> Any:
 ToolChoice = Annotated[Choice, BeforeValidator(_as_choice, json_schema_input_type=Mode | Choice)]
 
 
-def functions_of(tools: Sequence[Tool]) -> Iterator[tuple[Tool | None, Function]]:
+def functions_of(tools: Sequence[ResponseTool]) -> Iterator[tuple[ResponseTool | None, FunctionTool]]:
     """Each function, after its namespace if it has one."""
     for tool in tools:
         yield from ((tool, one) for one in tool.tools) if tool.type == "namespace" else [(None, tool)]
 
 
-def add_tools(request: pb.GenerateRequest, tools: Sequence[Tool], choice: Choice) -> None:
+def add_tools(request: pb.GenerateRequest, tools: Sequence[ResponseTool], choice: Choice) -> None:
     """With `allowed_tools`, the model is shown only those."""
     allowed, known = {tool_name(one.namespace, one.name) for one in choice.tools}, set()
     for group, function in functions_of(tools):
