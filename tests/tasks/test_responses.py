@@ -162,9 +162,16 @@ def test_a_tool_is_strict_only_if_it_says_so(http):
     assert refusal(http, input="Hi", tools=[tool | {"strict": True}])["param"].startswith("tools")
 
 
-@pytest.mark.parametrize("kind", ["json_schema", "json_object"])
-def test_a_schema_is_enforced_whatever_the_type_says(http, kind):
-    response = create(http, input="Hi", text={"format": {"type": kind, "schema": CITY}})
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {"text": {"format": {"type": "json_schema", "name": "city", "strict": True, "schema": CITY}}},
+        {"text": {"format": {"type": "json_object", "schema": CITY}}},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": CITY}}},
+    ],
+)
+def test_a_schema_is_enforced_however_it_is_spelled(http, asked):
+    response = create(http, input="Hi", **asked)
     assert json.loads(text_of(response))["city"] in CITY["properties"]["city"]["enum"]
 
 
@@ -247,14 +254,15 @@ def test_hints_are_passed_over_with_a_warning_each(http):
         ({"background": True}, "background", "not supported"),
         ({"conversation": "conv_1"}, "conversation", "not supported"),
         ({"prompt": {"id": "pmpt_1"}}, "prompt", "not supported"),
-        ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
+        ({"guided_grammar": "root ::= 'a'"}, "guided_grammar", "not supported"),
+        ({"max_tokens": 1}, "max_tokens", "not supported"),
         ({"input": []}, "input", "is empty"),
         ({"input": [{"type": "computer_call"}]}, "input[0].type", "computer_call is not supported"),
         ({"input": [{"role": "user"}]}, "input[0]", "needs the field content"),
         ({"input": [user({"type": "input_file"})]}, "input[0].content[0].type", "input_file is not supported"),
         ({"input": [user({"type": "input_image", "file_id": "f"})]}, "input[0].content[0]", "file_id is not"),
         ({"input": [{"type": "function_call_output", "call_id": "c", "output": ""}]}, "input", "No function_call"),
-        ({"text": {"format": {"type": "json_schema"}}}, "text.format", "needs the field schema"),
+        ({"text": {"format": {"type": "json_schema"}}}, "text.format", "needs the field"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": 7}}}}, "text.format", "text.format"),
         ({"max_output_tokens": -1, "stream": True}, "max_output_tokens", "max_output_tokens must"),
         ({"enable_thinking": True}, "enable_thinking", ""),

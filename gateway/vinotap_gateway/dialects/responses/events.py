@@ -66,8 +66,7 @@ class ResponseBuilder:
             case "finish_reason":
                 yield from self._finish(event.finish_reason == pb.FINISH_REASON_LENGTH)
             case "done":
-                facts = measurements(event.done, self._accepted.warnings)
-                facts |= {"dropped_messages": count} if (count := self._accepted.dropped_messages) else {}
+                facts = measurements(event.done, self._accepted.warnings, self._accepted.dropped_messages)
                 self.update(usage=_usage(event.done.usage), vinotap=facts)
 
     def take_whole(self, reply: pb.GenerateUnaryResponse) -> None:

@@ -1,18 +1,18 @@
 """A request for a response, and its gRPC form. Ranges are checked by the service, so that HTTP and gRPC agree."""
 
-import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, create_model, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, create_model
 
 import vinotap
 from vinotap.v1 import generation_pb2 as pb
 from vinotap_gateway.core import hints
 from vinotap_gateway.core.bodies import Body, refuse_unsupported
 from vinotap_gateway.core.errors import Json
-from vinotap_gateway.core.fields import Cap, Effort, Seed, effort_of, scalar_fields
-from vinotap_gateway.dialects.responses.items import Item, add_messages, one_of
+from vinotap_gateway.core.fields import Cap, Effort, Seed, Stop, effort_of, scalar_fields
+from vinotap_gateway.core.formats import FormatFields, ResponseFormat, TextOptions
+from vinotap_gateway.dialects.responses.items import Item, add_messages
 from vinotap_gateway.dialects.responses.tools import Choice, ResponseTool, ToolChoice, add_tools
 
 _LOGPROBS = "message.output_text.logprobs"
@@ -27,10 +27,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("conversation", "prompt", "moderation"), ()),
     "background": (False,),
     "context_management": ([],),
-    # Those of chat completions. Passed over, they would leave out a part of the chat, a limit or a constraint.
+    # Those of chat completions. Passed over, they would leave out a part of the chat, or a limit.
     **dict.fromkeys(("messages", "conversation_id", "functions", "max_tokens", "max_completion_tokens"), ()),
-    **dict.fromkeys(("response_format", "structured_outputs", "json_schema", "grammar"), ()),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
     "n": (1,),
 }
 # They label a request, or concern hosted tools, so that nothing is lost without them.
@@ -39,33 +37,6 @@ _ECHOED = (
     *("instructions", "previous_response_id", "max_output_tokens", "temperature", "top_p", "top_logprobs"),
     *("truncation", "metadata", "prompt_cache_key", "safety_identifier", "user"),
 )
-
-
-class TextFormat(Body):
-    type: Annotated[str, one_of("text", "json_object", "json_schema")] = "text"
-    name: str | None = None
-    description: str | None = None
-    definition: dict[str, Any] | None = Field(default=None, alias="schema")
-    strict: bool | None = None
-
-    @model_validator(mode="after")
-    def _is_whole(self) -> Self:
-        """A schema is enforced whatever the type says."""
-        if self.definition is not None:
-            self.type, self.name = "json_schema", self.name or "response"
-        elif self.type == "json_schema":
-            raise ValueError("json_schema needs the field schema")
-        return self
-
-    def to_proto(self) -> pb.OutputFormat | None:
-        if self.definition is not None:
-            return pb.OutputFormat(json_schema=json.dumps(self.definition))
-        return pb.OutputFormat(json_object=True) if self.type == "json_object" else None
-
-
-class TextOptions(Body):
-    format: TextFormat = TextFormat()
-    verbosity: str = "medium"
 
 
 class ReasoningOptions(Body):
@@ -78,8 +49,10 @@ def _as_items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+def _echoed(asked: ResponseFormat) -> Json:
+    if "schema" in (fields := asked.model_extra or {}):
+        return {"type": "json_schema", "name": "response", **fields}
+    return {"type": "json_object" if asked.type == "json_object" else "text"}
 
 
 if TYPE_CHECKING:
@@ -94,10 +67,10 @@ class _Shared(_Scalars):
     parallel_tool_calls: bool = True
     top_k: Cap | None = None
     seed: Seed | None = None
-    stop: Annotated[list[str], BeforeValidator(_as_list, json_schema_input_type=str | list[str])] = []
+    stop: Stop = []
 
 
-class ResponseBody(_Shared):
+class ResponseBody(_Shared, FormatFields):
     model_config = ConfigDict(
         extra="allow", json_schema_extra={"examples": [{"input": "Hello!", "max_output_tokens": 32}]}
     )
@@ -126,8 +99,7 @@ class ResponseBody(_Shared):
         """Refuses what this server cannot do, and warns of the hints that it passes over."""
         refuse_unsupported(self, _UNSUPPORTED)
         unheeded = [
-            *["text.verbosity"] * (self.text.verbosity != "medium"),
-            *["text.format.description"] * bool(self.text.format.description),
+            *["text.format.description"] * ("description" in (self.text.format.model_extra or {})),
             *["service_tier"] * (self.service_tier not in ("auto", "default")),
             *(f"include {one}" for one in self.include if one not in (_LOGPROBS, _ALWAYS_INCLUDED)),
             *(f"reasoning.{name}" for name in self.reasoning.model_extra or ()),
@@ -143,7 +115,7 @@ class ResponseBody(_Shared):
             messages=[vinotap.system(self.instructions)] if self.instructions else [],
             max_tokens=self.max_output_tokens,
             truncate=self.truncation == "auto",
-            output_format=self.text.format.to_proto(),
+            output_format=self.format_asked(),
             reasoning_effort=effort_of(self.reasoning.effort),
         )
         request.logprobs = _LOGPROBS in self.include or request.top_logprobs != 0
@@ -158,7 +130,7 @@ class ResponseBody(_Shared):
             "parallel_tool_calls": self.parallel_tool_calls,
             "tools": [tool.to_json() for tool in self.tools],
             "tool_choice": self.tool_choice.to_json(),
-            "text": {"format": self.text.format.model_dump(by_alias=True, exclude_none=True)},
+            "text": {"format": _echoed(self.text.format)},
             "reasoning": {"effort": self.reasoning.effort, "summary": None},
             "store": self.store is not False,
             "background": False,

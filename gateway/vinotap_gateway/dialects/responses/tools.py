@@ -83,15 +83,16 @@ def functions_of(tools: Sequence[ResponseTool]) -> Iterator[tuple[ResponseTool |
 
 
 def add_tools(request: pb.GenerateRequest, tools: Sequence[ResponseTool], choice: Choice) -> None:
-    """With `allowed_tools`, the model is shown only those."""
+    """With `allowed_tools`, the model is shown only those. A namespace's description goes with its first function."""
     allowed, known = {tool_name(one.namespace, one.name) for one in choice.tools}, set()
+    intros = {tool.name: tool.description for tool in tools if tool.type == "namespace"}
     for group, function in functions_of(tools):
         name = tool_name(group.name if group else "", function.name)
         known |= (names := {name, group.name if group else name})
         if function.defer_loading:
             hints.pass_over("defer_loading")
         if choice.type != "allowed_tools" or names & allowed:
-            description = "\n".join(filter(None, (group.description if group else "", function.description)))
+            description = "\n".join(filter(None, (intros.pop(group.name, "") if group else "", function.description)))
             request.tools.append(vinotap.tool(name, description, function.parameters, function.strict))
     if unknown := allowed - known:
         message = f"tool_choice allows {min(unknown)[:128]!r}, which is not in tools."
