@@ -121,7 +121,7 @@ class MessagesBody(Body):
         kind = self.thinking.type if self.thinking else None
         if kind == "disabled":
             return "none"
-        efforts = (one.output_config.effort for one in (*reversed(self.messages), self))
+        efforts = [*(one.output_config.effort for one in reversed(self.messages)), self.output_config.effort]
         return next(filter(None, efforts), "medium" if kind else None)
 
     def _format(self) -> pb.OutputFormat | None:
