@@ -175,8 +175,10 @@ def test_thinking_is_never_a_demand(fields, effort, budget):
     assert not request.HasField("enable_thinking")
 
 
-@pytest.mark.parametrize("fields", [{"output_format": FORMAT}, {"output_config": {"format": FORMAT}}])
-def test_both_names_of_a_format_are_enforced(fields):
+@pytest.mark.parametrize(
+    "fields", [{"output_format": FORMAT}, {"output_config": {"format": FORMAT}}, {"guided_json": SCHEMA}]
+)
+def test_each_name_of_a_format_is_enforced(fields):
     assert json.loads(sent(**fields).output_format.json_schema) == SCHEMA
 
 
@@ -201,11 +203,10 @@ def test_what_cannot_be_served_is_refused_by_its_name(rig):
         ({"messages": [{"role": "user"}]}, "content"),
         ({"messages": []}, "messages"),
         ({"tool_choice": {"type": "tool"}}, "name"),
-        ({"response_format": {"type": "json_object"}}, "response_format is not a field of this API"),
-        ({"guided_regex": "a"}, "guided_regex"),
-        ({"output_config": {"format": {"type": "json_schema"}}}, "output_config.format.schema"),
-        ({"output_config": {"schema": SCHEMA}}, "output_config.schema"),
-        ({"output_config": {"format": FORMAT}, "output_format": {**FORMAT, "schema": {}}}, "different schemas"),
+        ({"grammar": 'root ::= "a"'}, "grammar"),
+        ({"output_config": {"format": {"type": "json_schema"}}}, "output_config.format"),
+        ({"output_config": {"schema": SCHEMA}}, "schema"),
+        ({"output_config": {"format": FORMAT}, "output_format": {**FORMAT, "schema": {}}}, "more than one"),
     ]:
         for path in ("/v1/messages", "/v1/messages/count_tokens"):
             response = http.post(path, json={"messages": [HI], **fields})
@@ -225,7 +226,7 @@ def test_hints_are_passed_over_with_a_warning(rig):
         betas=["claude-code-20250219", "interleaved-thinking-2025-05-14"],
         metadata={"user_id": "session-7"},
         context_management={"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
-        output_config={"task_budget": {"type": "tokens", "total": 9}},
+        output_config={"effort": "low", "task_budget": {"type": "tokens", "total": 9}},
         mcp_servers=[],
     )
     subjects = ["context_management", "task_budget", "A thought", "citations"]

@@ -1,6 +1,6 @@
 """Anthropic's request, and its gRPC form. Ranges are checked by the service, so that HTTP and gRPC agree."""
 
-import json
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, PrivateAttr, model_validator
@@ -9,6 +9,7 @@ from vinotap.v1 import generation_pb2 as pb
 from vinotap_gateway.core.bodies import Body, pass_over_hints, refuse_unsupported
 from vinotap_gateway.core.errors import ApiError
 from vinotap_gateway.core.fields import Cap, Effort, effort_of
+from vinotap_gateway.core.formats import Constraint, FormatFields, TextOptions
 from vinotap_gateway.dialects.anthropic.blocks import OR_TEXT, CustomTool, EffortConfig, MessageParam, TextBlock
 from vinotap_gateway.dialects.anthropic.chat import ChatWriter
 from vinotap_gateway.dialects.anthropic.errors import NO_THREADS
@@ -16,8 +17,6 @@ from vinotap_gateway.dialects.anthropic.errors import NO_THREADS
 _TOOL_MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "any": pb.TOOL_MODE_REQUIRED}
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {"mcp_servers": ([],), "container": (), "compaction": ()}
 _HINTS: dict[str, tuple[Any, ...]] = {"context_management": ({},), "task_budget": (), "speed": ("standard",)}
-# Other APIs' names for a constraint. To ignore one would give an answer that only seems to be held to it.
-_FOREIGN_FORMATS = ("response_format", "structured_outputs", "json_schema", "schema", "grammar", "format", "guided_")
 
 
 class ToolChoiceParam(Body):
@@ -41,24 +40,21 @@ class ThinkingConfig(Body):
     display: str = ""
 
 
-class JsonOutputFormat(Body):
-    type: Literal["json_schema"]
-    definition: dict[str, Any] = Field(alias="schema")
-
-
-class OutputConfig(EffortConfig):
+class OutputConfig(EffortConfig, TextOptions):
     model_config = ConfigDict(extra="allow")
 
-    format: JsonOutputFormat | None = None
+    def constraints(self, param: str) -> Iterator[Constraint]:
+        """Unlike the other dialects, this one heeds `effort`, so there is no warning of it."""
+        refuse_unsupported(self, {"schema": (), "json_schema": ()})
+        return self.format.constraints(f"{param}.format")
 
 
 class RequestMetadata(Body):
     user_id: str | None = None
 
 
-class MessagesBody(Body):
+class MessagesBody(FormatFields):
     model_config = ConfigDict(
-        extra="allow",
         json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 32}]},
     )
 
@@ -69,7 +65,6 @@ class MessagesBody(Body):
     tool_choice: ToolChoiceParam = ToolChoiceParam(type="auto")
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
-    output_format: JsonOutputFormat | None = None  # the earlier name of output_config.format
     max_tokens: Cap | None = None
     stop_sequences: list[str] = []
     temperature: float | None = None
@@ -95,7 +90,7 @@ class MessagesBody(Body):
             top_k=self.top_k,
             tool_choice=self.tool_choice.to_proto(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
-            output_format=self._format(),
+            output_format=self.format_asked(),
             reasoning_effort=effort_of(self._effort()),
             thinking_budget=self.thinking.budget_tokens if self.thinking and self.thinking.type == "enabled" else None,
         )
@@ -123,13 +118,3 @@ class MessagesBody(Body):
             return "none"
         efforts = [*(one.output_config.effort for one in reversed(self.messages)), self.output_config.effort]
         return next(filter(None, efforts), "medium" if kind else None)
-
-    def _format(self) -> pb.OutputFormat | None:
-        for prefix, fields in ("", self), ("output_config.", self.output_config):
-            if foreign := [name for name in fields.model_extra or () if name.startswith(_FOREIGN_FORMATS)]:
-                message = f"{prefix}{foreign[0][:40]} is not a field of this API. Put a schema in output_config.format."
-                raise ApiError(400, "unsupported", message)
-        given = {json.dumps(one.definition) for one in (self.output_config.format, self.output_format) if one}
-        if len(given) > 1:
-            raise ApiError(400, "invalid_value", "output_format and output_config.format hold different schemas.")
-        return pb.OutputFormat(json_schema=given.pop()) if given else None
