@@ -77,9 +77,7 @@ def test_stop_never_ends_an_answer_that_is_cut_short(text):
     ("output", "words"),
     [
         (json_schema({"$ref": "#/$defs/Absent"}), "Absent"),
-        (json_schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
-        (json_schema({"not": {"type": "string"}, "x-guidance": {"lenient": True}}), '"not"'),
-        (json_schema({"type": "string", "format": "colour"}), "colour"),
+        (json_schema({"not": {"pattern": "a"}, "x-guidance": {"lenient": True}}), '"not"'),
         (json_schema({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
         (json_schema({"type": "thing"}), "thing"),
         (json_schema({"$ref": "#"}), "cannot be enforced"),

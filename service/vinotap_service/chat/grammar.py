@@ -1,24 +1,30 @@
 """Writes output formats and tool calls as llguidance grammars, which cross between processes as Lark text."""
 
-import re
 import threading
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import tokenizers
 from cachetools import LRUCache
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, regex_to_lark
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
 from vinotap_service.chat.formats.base import ChatFormat
 from vinotap_service.chat.formats.calls import Tool
-from vinotap_service.chat.formats.lark import json_rule, literal
+from vinotap_service.chat.formats.lark import literal, simple_json_rule
 from vinotap_service.chat.jsontext import read_object
+from vinotap_service.chat.schemas import narrowed, watched
+from vinotap_service.chat.schemas.nodes import SchemaError
+from vinotap_service.chat.schemas.probes import cause_in
 from vinotap_service.chat.tokenizer import Tokenizer
+from vinotap_service.engine import unique_items
 from vinotap_service.errors import Reason, RequestError, invalid
 from vinotap_service.resources import MIB
 
-_COMBINATORS = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties"}
+_COMBINATORS = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties", "unevaluatedProperties"}
+_COMBINATORS |= {"if", "dependencies", "dependentRequired", "dependentSchemas"}
 _CACHE_BYTES = 32 * MIB
+# With the default limits, an answer fails half way where an object has a thousand optional properties.
+_LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=200_000)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,8 +68,7 @@ class GrammarCompiler:
         """The grammar's text, checked by compiling it. With both arguments, a reply is either calls or the output."""
         rules = {}
         if calls:
-            schemas = [(tool, _closed(read_object(tool.parameters, "tools", self._max_depth))) for tool in calls.tools]
-            rules["calls"] = calls.syntax.grammar(schemas, calls.several, not (output or calls.required), self._tag)
+            rules["calls"] = self._call_rules(calls, free_text=not (output or calls.required))
         if output and not (calls and calls.required):
             rules["output"] = f"output: {self._output_rule(output)}"
         text = "\n".join([f"start: {' | '.join(rules)}", *rules.values()])
@@ -75,17 +80,34 @@ class GrammarCompiler:
         with self._lock:
             if keep and (cached := self._cache.get(text)):
                 return cached[0]
-        matcher = LLMatcher(self._llguidance_tokenizer(), LLMatcher.grammar_from_lark(text), log_level=0)
+        matcher = LLMatcher(
+            self._llguidance_tokenizer(), LLMatcher.grammar_from_lark(text), log_level=0, limits=_LIMITS
+        )
         if not matcher.is_error():
             matcher.compute_bitmask()  # finds a grammar that nothing can satisfy
         if matcher.is_error():
             field = "output_format" if "output" in text.partition("\n")[0] else "tools"
-            why = _cause_in(matcher.get_error())
-            raise RequestError(Reason.UNSUPPORTED, f"The grammar for {field} cannot be enforced: {why}.", field)
+            raise _unenforceable(field, cause_in(matcher.get_error()))
         if keep and (size := MIB + 50 * len(text)) <= _CACHE_BYTES:  # an estimate: llguidance does not tell
             with self._lock:
                 self._cache[text] = matcher, size
         return matcher
+
+    def _call_rules(self, calls: CallRule, free_text: bool) -> str:
+        schemas = []
+        for tool in calls.tools:
+            parameters = read_object(tool.parameters, "tools", self._max_depth)
+            try:
+                if tool.strict:  # checked here, where the tool's name is known, and whatever the format leaves out
+                    _require_object(parameters)
+                    narrowed(_closed(parameters))
+            except SchemaError as error:
+                raise _unenforceable("tools", f"in the parameters of {tool.name}, {error}") from None
+            schemas.append((tool, _closed(parameters)))
+        try:
+            return calls.syntax.grammar(schemas, calls.several, free_text, self._tag)
+        except SchemaError as error:
+            raise _unenforceable("tools", error) from None
 
     def _output_rule(self, output: OutputFormat) -> str:
         if not isinstance(output.value, str):
@@ -94,7 +116,11 @@ class GrammarCompiler:
             return " | ".join(map(literal, output.value))
         if output.kind == "regex":
             return _regex(output.value)
-        return json_rule(read_object(output.value, "output_format", self._max_depth), exact=True)
+        try:
+            simple, places = watched(read_object(output.value, "output_format", self._max_depth))
+        except SchemaError as error:
+            raise _unenforceable("output_format", error) from None
+        return simple_json_rule(simple) + unique_items.note(places)
 
     def _tag(self, text: str) -> str:
         [first, *rest] = self._tokenizer.encode_continuation(text)
@@ -123,11 +149,13 @@ class _PlainText:
         return self._tokenizer.encode_continuation(self._tokenizer.escape(text))
 
 
-def _cause_in(error: str) -> str:
-    """The cause in an llguidance error, without its quote of our grammar, which the caller never saw."""
-    if cause := re.search(r"^error: (.*)", error, re.MULTILINE):  # a regular expression's
-        return f"invalid regular expression: {cause[1]}"
-    return re.sub(r"^at \d+\(\d+\): ", "", error.partition("\n")[0])[:300]
+def _unenforceable(field: str, why: object) -> RequestError:
+    return RequestError(Reason.UNSUPPORTED, f"The grammar for {field} cannot be enforced: {why}.", field)
+
+
+def _require_object(parameters: dict[str, Any]) -> None:
+    if (types := parameters.get("type", "object")) != "object" and not (isinstance(types, list) and "object" in types):
+        raise SchemaError('"type" at # must be "object"')
 
 
 def _closed(parameters: dict[str, Any]) -> dict[str, Any]:

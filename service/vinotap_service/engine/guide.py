@@ -2,12 +2,14 @@
 
 import copy
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from llguidance import LLMatcher
 
 from vinotap_service.engine.logprobs import Floats
+from vinotap_service.engine.unique_items import UniqueItems
 from vinotap_service.errors import Reason, RequestError, gist
 
 
@@ -35,9 +37,15 @@ class Guide:
     """The state of one sequence. It outlives preemption."""
 
     def __init__(
-        self, matcher: LLMatcher | None, thought: Thought | None, token_bytes: list[bytes], end_tokens: frozenset[int]
+        self,
+        matcher: LLMatcher | None,
+        thought: Thought | None,
+        token_bytes: list[bytes],
+        end_tokens: frozenset[int],
+        unique: UniqueItems | None = None,
     ) -> None:
         self._matcher = matcher
+        self._unique = unique
         self._thought = thought
         self._token_bytes = token_bytes
         self._end_tokens = sorted(end_tokens)
@@ -70,6 +78,15 @@ class Guide:
             self._require_sound(self._matcher)
         return np.where(allowed, logits, np.float32(-np.inf))
 
+    def strikes(self, tokens: Iterable[int], masked: Floats) -> bool:
+        """Masks those of the picked tokens that would repeat a unique item. If there were any, pick again."""
+        if not (repeating := [token for token in tokens if self._repeats(token)]):
+            return False
+        masked[repeating] = -np.inf
+        if masked.max() == -np.inf:
+            raise RequestError(Reason.UNSUPPORTED, 'The answer could not go on without breaking "uniqueItems".')
+        return True
+
     def forced(self) -> int | None:
         """The next token, if there is no choice, so that it needs no step of its own."""
         if self._due:
@@ -80,6 +97,8 @@ class Guide:
             return self._end_tokens[0]
         if not self._fast_forward:
             self._fast_forward.extend(self._matcher.compute_ff_tokens())
+        if self._fast_forward and self._repeats(self._fast_forward[0]):
+            self._fast_forward.clear()
         return self._fast_forward.popleft() if self._fast_forward else None
 
     def accept(self, token: int) -> None:
@@ -90,6 +109,12 @@ class Guide:
         elif not due and token not in self._end_tokens:
             self._matcher.consume_token(token)
             self._require_sound(self._matcher)
+            self._unique = self._unique and self._unique.after(token)
+
+    def _repeats(self, token: int) -> bool:
+        if not (self._unique and self._matcher) or self._due or self._thinking or token in self._end_tokens:
+            return False
+        return self._unique.forbids(token, self._matcher)
 
     def _follow(self, thought: Thought, token: int) -> None:
         self._recent += self._token_bytes[token]

@@ -41,6 +41,14 @@ class Sequence:
     def allowed(self, logits: Floats) -> Floats:
         return self.guide.mask(logits) if self.guide else logits
 
+    def pick(self, logits: Floats) -> int:
+        """Samples a token that the guide allows."""
+        allowed = self.allowed(logits)
+        while True:
+            token = self.sampler.pick(allowed)
+            if not (self.guide and self.guide.strikes([token], allowed)):
+                return token
+
     def append(self, chosen: int) -> list[int]:
         """Appends a token, and then any that its grammar forces. One step computes them all."""
         length, self.branches = len(self.tokens), ()

@@ -17,6 +17,7 @@ from vinotap_service.engine.job import Failed, Job
 from vinotap_service.engine.runner import Draft
 from vinotap_service.engine.scheduler import SchedulerConfig
 from vinotap_service.engine.thread import EngineThread
+from vinotap_service.engine.unique_items import UniqueItems
 from vinotap_service.models.capabilities import Capability
 from vinotap_service.models.loading import LoadedModel, load_draft, load_model
 from vinotap_service.models.runtime import memory
@@ -111,7 +112,8 @@ class Worker:
         try:
             if (guidance := job.guidance) and job in self._ids:
                 matcher = self._compiler().matcher(guidance.grammar, guidance.reusable) if guidance.grammar else None
-                guide = Guide(matcher, guidance.thought, self._token_bytes, job.end_tokens)
+                unique = UniqueItems.noted_in(guidance.grammar, self._token_bytes)
+                guide = Guide(matcher, guidance.thought, self._token_bytes, job.end_tokens, unique)
         except Exception as error:
             self._deliver([(job, Failed(error))], self._thread.load)
         else:  # it may have been cancelled while its grammar compiled

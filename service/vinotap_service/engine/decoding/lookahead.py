@@ -59,8 +59,12 @@ class LookaheadDecoding(Strategy):
             if sequence.uncomputed:  # a grammar added tokens
                 return
             row = futures[pick.token]
-        adjusted = sampler.adjust(sequence.allowed(row))
-        options = CandidateSet(row, adjusted, job.sampling, job.decoding, sequence.generated, job.end_tokens)
+        allowed = sequence.allowed(row)
+        while True:
+            adjusted = sampler.adjust(allowed)
+            options = CandidateSet(row, adjusted, job.sampling, job.decoding, sequence.generated, job.end_tokens)
+            if not (sequence.guide and sequence.guide.strikes(options.tokens, allowed)):
+                break
         if options.branches:
             self._pending[sequence], sequence.branches = options, tuple(options.branches)
         else:
@@ -95,6 +99,10 @@ class CandidateSet:
             if truncates(replace(sampling, min_p=0)):
                 tokens = tokens[: len(candidates(adjusted, sampling)[1])]
         self._weights = dict(zip(tokens.tolist(), weights[tokens].tolist(), strict=True))  # likeliest first
+
+    @property
+    def tokens(self) -> list[int]:
+        return list(self._weights)
 
     @property
     def branches(self) -> list[int]:

@@ -38,4 +38,4 @@ class Strategy:
 
         The step's picks end with the first that is not computed yet. If there is none, set `sequence.branches`.
         """
-        yield Pick(sequence.sampler.pick(sequence.allowed(logits[-1])), logits[-1])
+        yield Pick(sequence.pick(logits[-1]), logits[-1])

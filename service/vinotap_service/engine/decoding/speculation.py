@@ -62,7 +62,7 @@ class SpeculativeDecoding(Strategy):
 
     def sample(self, sequence: Sequence, scheduled: Scheduled, logits: Floats) -> Iterator[Pick]:
         for index, drafted in enumerate([*scheduled.draft, None], -1 - len(scheduled.draft)):
-            token = sequence.sampler.pick(sequence.allowed(logits[index]))
+            token = sequence.pick(logits[index])
             yield Pick(token, logits[index], 0 if token == drafted else None)
             if sequence.uncomputed:  # the draft was wrong, or a grammar added tokens
                 return
