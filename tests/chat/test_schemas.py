@@ -286,7 +286,7 @@ def test_a_strict_tool_has_unique_items_only_from_a_short_list(walker):
 
 
 def test_a_tool_that_is_too_large_keeps_its_upper_levels(walker):
-    wide = record(**{f"p{n}": {"type": ["integer", "string", "null"]} for n in range(1000)})
+    wide = record(**{f"p{n}": {"type": ["integer", "string", "null", "boolean"]} for n in range(500)})
     schema = record("n", n=INTEGER, deep=record(**{f"part{n}": wide for n in range(12)}))
     with pytest.raises(RequestError, match="too large"):
         walker.grammar(schema)

@@ -18,10 +18,15 @@ def json_rule(schema: dict[str, Any], exact: bool) -> str:
 
 def simple_json_rule(simple: dict[str, Any]) -> str:
     """For a schema that `chat.schemas` has rewritten."""
-    # With \u, a model could spell a listed property as an unlisted one, and so give it any value. Only control
-    # characters need that escape.
-    escapes = 'nrbtf\\"' + ("u" if _CONTROL.search(json.dumps(simple)) else "")
+    # Where an object is open, \u could pass a listed property off as an unlisted one, which may have any value.
+    # Only control characters need that escape.
+    is_open = any(form.get("properties") and form["additionalProperties"] is not False for form in _forms(simple))
+    escapes = 'nrbtf\\"' + ("" if is_open and not _CONTROL.search(json.dumps(simple)) else "u")
     return "%json " + json.dumps({**simple, "x-guidance": {**_LAYOUT, "json_allowed_escapes": escapes}})
+
+
+def _forms(simple: dict[str, Any]) -> list[dict[str, Any]]:
+    return [form for rule in simple.get("$defs", {}).values() for form in rule.get("anyOf", [rule])]
 
 
 def literal(text: str) -> str:

@@ -12,8 +12,7 @@ from vinotap_service.chat.schemas.nodes import NOTHING, Node, SchemaError, one_o
 from vinotap_service.chat.schemas.shapes import Rule, Shape, rule_of
 
 _LARGEST = 2**53 - 1  # llguidance reads a number as a float
-_MAX_LENGTH = 1_000_000
-_MAX_ITEMS = 2000  # each optional item is a rule of the grammar
+_MAX_COUNT = 2**31
 _MAX_LISTED = 400  # arrays or sets of properties that are spelled out one by one
 _NO_VALUE = (NOTHING,)
 
@@ -39,11 +38,17 @@ class Form:
 class Speller:
     """If `watched`, the engine sees to `Form.unique`."""
 
-    def __init__(self, exact: bool, watched: bool) -> None:
-        self._exact, self._watched = exact, watched
+    def __init__(self, exact: bool, watched: bool = False) -> None:
+        self.exact, self._watched = exact, watched
         self._solver = Solver(exact)
+        self._spelled: dict[Rule, list[Form]] = {}
 
     def forms(self, rule: Rule) -> list[Form]:
+        if rule not in self._spelled:
+            self._spelled[rule] = self._spell(rule)
+        return self._spelled[rule]
+
+    def _spell(self, rule: Rule) -> list[Form]:
         spell = {"string": self._string, "number": self._number, "array": self._array, "object": self._object}
         shapes = self._solver.shapes(rule)
         forms = [form for shape in shapes if shape.values is None for form in spell[shape.type](shape)]
@@ -55,15 +60,12 @@ class Speller:
 
     def _give_up(self, nodes: Rule, keyword: str, why: str) -> None:
         """Returns only if the keyword may be passed over."""
-        if self._exact:
+        if self.exact:
             place = next((node for node in nodes if keyword in node.keywords), nodes[-1]).place
             raise SchemaError(f'"{keyword}" at {place} {why}')
 
     def _string(self, shape: Shape) -> list[Form]:
-        if shape.least > _MAX_LENGTH:
-            self._give_up(shape.nodes, "minLength", f"is above {_MAX_LENGTH}")
-            return [Form({"type": "string"})]
-        keywords = {"type": "string", **_sizes("Length", shape.least, shape.most, _MAX_LENGTH)}
+        keywords = {"type": "string", **_sizes("Length", shape.least, shape.most)}
         if not (rules := shape.text_rules):
             return [Form(keywords)]
         if probes.scalar_complaint(whole := {**keywords, "allOf": rules}):
@@ -92,7 +94,7 @@ class Speller:
     def _array(self, shape: Shape) -> list[Form]:
         # The items that `contains` asks for come first, after any that have schemas of their own.
         for child, count in (node.contains for node in shape.nodes if node.contains):
-            if count > _MAX_ITEMS:
+            if count > _MAX_LISTED:
                 self._give_up(shape.nodes, "contains", "asks for too many items")
             elif count > 0:
                 fits = (at for at in range(shape.prefix_length) if self._solver.shapes((*shape.item(at), child)))
@@ -110,10 +112,7 @@ class Speller:
                 return [Form({"enum": arrays})] if arrays else []
         if unique and not self._watched:
             self._give_up(shape.nodes, "uniqueItems", "is supported in a tool only for a choice among up to 5 values")
-        if least > _MAX_ITEMS:
-            self._give_up(shape.nodes, "minItems", f"is above {_MAX_ITEMS}")
-            least = 0
-        keywords = {"type": "array", **_sizes("Items", least, most, _MAX_ITEMS)}
+        keywords = {"type": "array", **_sizes("Items", least, most)}
         prefix = [shape.item(index) for index in range(length)]
         return [Form(keywords, prefix=prefix, rest=shape.item(length), needs=shape.needs, unique=unique)]
 
@@ -188,7 +187,7 @@ class Speller:
                 return
             self._give_up(shape.nodes, "minProperties", "cannot ask a tool for two or more unlisted properties")
         only_unlisted = _requiring(form, required, absent=optional)
-        sizes = _sizes("Properties", len(required) + max(need, 1), shape.most, _MAX_ITEMS)
+        sizes = _sizes("Properties", len(required) + max(need, 1), shape.most)
         keywords, needs = only_unlisted.keywords | sizes, [*only_unlisted.needs, unlisted[0]]
         yield replace(only_unlisted, keywords=keywords, needs=needs, unique=need > 1)
 
@@ -204,6 +203,6 @@ def _values(shapes: list[Shape]) -> list[Any]:
     return [value for _, value in sorted(typed)]
 
 
-def _sizes(name: str, least: int, most: int | None, limit: int) -> dict[str, int]:
+def _sizes(name: str, least: int, most: int | None) -> dict[str, int]:
     sizes = {f"min{name}": least} if least else {}
-    return sizes if most is None else sizes | {f"max{name}": min(most, max(limit, least))}
+    return sizes if most is None else sizes | {f"max{name}": min(most, _MAX_COUNT)}

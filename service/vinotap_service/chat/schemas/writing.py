@@ -15,11 +15,8 @@ _MAX_RULES = 20_000
 class Writer:
     """Below `depth`, only types are kept. If `forgiving`, so it is too where a subschema contradicts itself."""
 
-    def __init__(
-        self, root: Node, exact: bool, watched: bool = False, forgiving: bool = False, depth: float = math.inf
-    ) -> None:
-        self._root, self._exact = (root,), exact
-        self._speller = Speller(exact, watched)
+    def __init__(self, root: Node, speller: Speller, forgiving: bool = False, depth: float = math.inf) -> None:
+        self._root, self._speller = (root,), speller
         self._all: dict[Rule, list[Form]] = {(): [Form({})]}
         waiting: deque[tuple[Rule, int]] = deque([(self._root, 0)])
         while waiting:
@@ -75,7 +72,7 @@ class Writer:
                 raise SchemaError(f"the schema has more than {_MAX_RULES} parts")
             return self._speller.forms(rule)
         except (SchemaError, RecursionError) as error:
-            if not self._exact:
+            if not self._speller.exact:
                 return _types_only(rule)
             if isinstance(error, SchemaError):
                 raise
