@@ -23,8 +23,8 @@ def test_bad_tools_are_refused_by_name(text, options, param):
 
 
 def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(text):
-    loose = tool("tag", labels={"type": "array", "uniqueItems": True, "maxItems": 0})
+    loose = tool("tag", labels={"type": "array", "unevaluatedItems": False, "maxItems": 0})
     named = {"type": "function", "function": {"name": "tag"}}
     assert text.ask([QUESTION], tools=[loose], tool_choice=named, max_tokens=60).calls == [("tag", {"labels": []})]
     loose["function"]["strict"] = True
-    assert "uniqueItems" in text.refusal([QUESTION], tools=[loose]).message
+    assert "unevaluatedItems" in text.refusal([QUESTION], tools=[loose]).message
