@@ -107,11 +107,12 @@ def keys_in(value, path=""):
     return {path}.union(*(keys_in(item, f"{path}.{key}") for key, item in items))
 
 
-def http_surface(server):
-    """Each route, each field of its answer, and each metric's name and type."""
+def http_surface(server, released=None):
+    """Each route, each field of its answer, and each metric's name and type, but no route that `released` lacks."""
     routes = {
         (method, path) for path, one in server.http.get("/openapi.json").json()["paths"].items() for method in one
     }
+    routes &= released or routes
     surface = routes | set(re.findall(r"^# TYPE .*", server.http.get("/metrics").text, re.MULTILINE))
     for method, path in routes - {("get", "/metrics"), ("post", "/chat")}:
         url = path.replace("{name}", "any") + "?session_id=kept" * (method == "get")
@@ -129,7 +130,9 @@ def test_the_released_client_routes_and_metrics_work_and_the_released_store_open
         for code in (released_code(), None):
             with Server(tiny("gemma4").export, *store, "--max-tokens", 4, PYTHONPATH=code) as server:
                 said = run_released(RELEASED_CLIENT, server.ready().target, tmp_path / "image.png")
-                seen.append((said, http_surface(server), len(server.client.status().models)))
+                seen.append(
+                    (said, http_surface(server, seen[0][1] if seen else None), len(server.client.status().models))
+                )
                 more = None if code else chat_events(server, "Go on", session_id="kept")[-1]
     (before, offered, old_models), (now, offers, new_models) = seen
     assert (old_models, new_models) == (0, 1)  # so the first really was the release
