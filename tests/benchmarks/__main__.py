@@ -44,6 +44,7 @@ LARGE = {
     "4-streams": partial(speeds.many_streams, count=4),
     "16-streams": partial(speeds.many_streams, count=16),
     "context": speeds.long_context,
+    "schema": grammars.one_stream,
 }
 OTHERS = {
     "peers": libraries.on_the_same_weights,

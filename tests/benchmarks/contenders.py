@@ -64,16 +64,16 @@ def gguf(model, kind):
 
 class Gateway:
     def __init__(self, server):
-        self._server = server.ready()
+        self.server = server.ready()
 
     @property
     def instructions(self):
         """The server's own words for its weights and kernels."""
-        return re.search(r"Loaded \S+ \((.*), a context of", self._server.log)[1]
+        return re.search(r"Loaded \S+ \((.*), a context of", self.server.log)[1]
 
     def run(self, prompts, new_tokens, **sampling):
         bodies = [{"prompt": prompt, "max_tokens": new_tokens, "ignore_eos": True, **sampling} for prompt in prompts]
-        seconds, results = stream_together(self._server, bodies)
+        seconds, results = stream_together(self.server, bodies)
         first = min((result.arrivals[0] for result in results if result.arrivals), default=seconds)  # some have no text
         return Run(first, seconds, sum(result.usage["completion_tokens"] for result in results))
 

@@ -123,6 +123,7 @@ CASES = {
         [{"a": {}}],
     ),
     "JavaScript's patterns": ({**STRING, "pattern": r"^[[a-c\_]{2}\:{x}$"}, ["[_:{x}"], ["d_:{x}"]),
+    "not a huge size": ({**AB, "not": {"maxProperties": 10**30, "required": ["a"]}}, [{"b": 1}], [{"a": 1}]),
     "a control character": ({"enum": ["\x1b[0m", "\n"]}, ["\x1b[0m", "\n"], [""]),
     "huge limits": (
         {"type": "array", "maxItems": 2**31, "items": {**INTEGER, "maximum": 2**64, "minimum": -1e308}},

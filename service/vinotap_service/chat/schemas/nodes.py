@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 TYPES = ("object", "array", "string", "number", "boolean", "null")
+MAX_LEAST = 1_000_000  # characters, items or properties: more than any reply holds
 
 
 class SchemaError(ValueError):

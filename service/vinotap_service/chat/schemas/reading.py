@@ -6,13 +6,12 @@ import re
 from typing import Any
 
 from vinotap_service.chat.schemas import patterns, probes
-from vinotap_service.chat.schemas.nodes import ANYTHING, NOTHING, TYPES, Bound, Node, one_of_values
+from vinotap_service.chat.schemas.nodes import ANYTHING, MAX_LEAST, NOTHING, TYPES, Bound, Node, one_of_values
 from vinotap_service.chat.schemas.references import Located, References
 
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 _SIZES = {"Length": "string", "Items": "array", "Properties": "object"}
 _LATEST = 2020
-_MAX_LEAST = 1_000_000  # more than any reply holds
 # The keywords that are read: each one's Python type, and the JSON type that it constrains.
 _KEYWORDS: dict[str, tuple[Any, str | None]] = {
     **dict.fromkeys(["$ref", "$dynamicRef", "$recursiveRef"], (str, None)),
@@ -192,8 +191,8 @@ class _Reader:
 def _size(node: Node, key: str, here: Located) -> None:
     if (value := here.schema[key]) < 0 or value % 1 != 0:
         raise _UnreadableError("must be a whole number, and not negative")
-    if key.startswith("min") and value > _MAX_LEAST:
-        raise _UnreadableError(f"is above {_MAX_LEAST}")
+    if key.startswith("min") and value > MAX_LEAST:
+        raise _UnreadableError(f"is above {MAX_LEAST}")
     (node.least if key.startswith("min") else node.most)[_SIZES[key[3:]]] = int(value)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from vinotap_service.chat.schemas import patterns
-from vinotap_service.chat.schemas.nodes import ANYTHING, NOTHING, Bound, Node
+from vinotap_service.chat.schemas.nodes import ANYTHING, MAX_LEAST, NOTHING, Bound, Node
 from vinotap_service.chat.schemas.shapes import Shape, fitting, members
 
 Way = Node | str  # a node that only failing values satisfy, or a keyword whose failure no grammar can demand
@@ -17,7 +17,7 @@ def violations(shape: Shape, node: Node) -> Iterator[Way]:
     else:
         if least := node.least.get(shape.type):
             yield Node(node.place, most={shape.type: least - 1})
-        if shape.type in node.most:
+        if node.most.get(shape.type, MAX_LEAST) < MAX_LEAST:
             yield Node(node.place, least={shape.type: node.most[shape.type] + 1})
         yield from {"string": _string, "number": _number, "array": _array, "object": _object}[shape.type](shape, node)
     if any(kind in (None, shape.type) for kind, _ in node.flaws):
