@@ -1,24 +1,25 @@
 import itertools
+import json
 import random
 
 import pytest
 
+from tests.support.replies import parse
 from tests.support.tokenizers import byte_level
-from vinotap_service.chat.formats.base import ChatFormat
-from vinotap_service.chat.formats.calls import Piece, Place
 from vinotap_service.chat.formats.gemma import GemmaFormat
 from vinotap_service.chat.formats.hermes import HermesFormat
 from vinotap_service.chat.formats.lfm2 import Lfm2Format
-from vinotap_service.chat.formats.thoughts import CHANNEL, THINK
+from vinotap_service.chat.formats.thoughts import CHANNEL, THINK, tags_in
 from vinotap_service.chat.reply.choice import ChoiceWriter, Style
-from vinotap_service.chat.reply.events import Called, Reasoning, Text
-from vinotap_service.chat.reply.parser import ReplyParser, Syntax
+from vinotap_service.chat.reply.events import Called, CallPiece, Reasoning, Text
+from vinotap_service.chat.reply.parser import Syntax
 from vinotap_service.chat.vocabulary import Vocabulary
 from vinotap_service.engine.logprobs import Score
 
 QWEN, GEMMA = Syntax(THINK, calls=HermesFormat()), Syntax(CHANNEL, calls=GemmaFormat())
 LFM2, OPENED = Syntax(THINK, calls=Lfm2Format()), Syntax(THINK, starts_in_thought=True)
 FORMATTED = Syntax(THINK, starts_in_thought=True, calls=HermesFormat(), formatted=True)
+GRANITE = Syntax(tags_in("<think></think><response></response>"))
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
 F = ("f", '{"a": 1}')
 
@@ -28,13 +29,16 @@ CASES = [
     (QWEN, "Use <think> and </think>.", [("ANSWER", "Use <think> and </think>.")]),
     (QWEN, CALL.replace("1", '"<think>"'), [("f", '{"a": "<think>"}')]),
     (OPENED, "a</think>b</think>c", [("THOUGHT", "a"), ("ANSWER", "bc")]),
-    (GEMMA, '<|tool_call>call:f{a:<|"|>b', [("ANSWER", 'call:f{a:"b')]),
+    (GEMMA, '<|tool_call>call:f{a:<|"|>b', [("CUT", '{"a": "b')]),
     (LFM2, '<|tool_call_start|>[f(a="<|tool_call_end|>")]<|tool_call_end|>', [("f", '{"a": "<|tool_call_end|>"}')]),
     (QWEN, f"<think>{CALL}</think>Wait.{CALL}\n{CALL}\n", [("THOUGHT", CALL), ("ANSWER", "Wait."), F, F]),
     (QWEN, CALL.removesuffix("</tool_call>"), [F]),
     (QWEN, CALL.replace("1", '"</tool_call>"'), [("f", '{"a": "</tool_call>"}')]),
     (QWEN, f"<tool_call>oops</tool_call>{CALL}", [("ANSWER", "oops"), F]),
-    (QWEN, CALL.replace("1", "NaN"), [("ANSWER", '\n{"name": "f", "arguments": {"a": NaN}}\n')]),
+    (Syntax(muted=HermesFormat().tags), "a<tool_call>b</tool_call>", [("ANSWER", "ab")]),
+    (Syntax(THINK, continues=True), "<think>a", [("ANSWER", "<think>a")]),
+    (GRANITE, "<think>a</think><response>b</response>", [("THOUGHT", "a"), ("ANSWER", "b")]),
+    (GRANITE, "<response>b", [("ANSWER", "<response>b")]),
     (OPENED, f"\nHmm.\n</think>\n\n{CALL}", [("THOUGHT", "Hmm."), ("ANSWER", CALL)]),
     (GEMMA, "<|channel>thought\nHmm.\n<channel|>Yes.", [("THOUGHT", "Hmm."), ("ANSWER", "Yes.")]),
     (GEMMA, "<|channel>Hmm.<channel|>" + "<|tool_call>call:f{a:1}<tool_call|>" * 2, [("THOUGHT", "Hmm."), F, F]),
@@ -42,18 +46,6 @@ CASES = [
     (FORMATTED, 'a</think>\n\n"<think><tool_call>"', [("THOUGHT", "a"), ("ANSWER", '"<think><tool_call>"')]),
     (FORMATTED, f"</think>\n\n{CALL}", [F]),
 ]
-
-
-def parse(syntax, pieces, finish="stop"):
-    parser = ReplyParser(syntax)
-    found = [one for piece in pieces for one in parser.push(piece)] + parser.push("", finish)
-    merged = []
-    for place, group in itertools.groupby(found, lambda piece: piece.place):
-        if place is Place.CALL:
-            merged += [(piece.name, piece.text) for piece in group]
-        else:
-            merged.append((place.name, "".join(piece.text for piece in group)))
-    return merged
 
 
 @pytest.mark.parametrize(("syntax", "text", "expected"), CASES)
@@ -130,30 +122,28 @@ def test_inline_thoughts_are_always_closed(write, tail, expected):
 @pytest.mark.parametrize(("single_call", "count"), [(False, 2), (True, 1)])
 def test_calls_whose_tags_are_control_tokens(write, single_call, count):
     events, _ = write('<|tool_call>call:f{a:<|"|>x<|"|>}<tool_call|>' * 2, syntax=GEMMA, single_call=single_call)
-    *calls, end = events
-    assert [(type(call), call.call.arguments) for call in calls] == [(Called, '{"a": "x"}')] * count
-    assert len({call.call.id for call in calls}) == count
-    assert end.reason == "tool_calls"
+    calls = [event.call for event in events if isinstance(event, Called)]
+    assert [call.arguments for call in calls] == ['{"a": "x"}'] * count
+    assert len({call.id for call in calls}) == count
+    assert events[-1].reason == "tool_calls"
+    for index, call in enumerate(calls):
+        first, *later = (one for one in events if isinstance(one, CallPiece) and one.index == index)
+        assert (first.id, first.name, {(one.id, one.name) for one in later}) == (call.id, "f", {("", "")})
+        assert "".join(one.arguments for one in (first, *later)) == call.arguments
 
 
-class Streaming(ChatFormat):
-    """`@{...}` with no closing tag, only at the start of a reply, and parsed as it arrives."""
-
-    tags = ()
-    recognises = write = grammar = None
-
-    def openings(self, answering):
-        return () if answering else ("@",)
-
-    def parser(self, tools):
-        return self
-
-    def push(self, text, last):
-        return [Piece(Place.CALL, text.removeprefix("@"), "f", partial=not last)], "" if last else None
+@pytest.mark.parametrize("finish", ["stop", "length"])
+def test_a_call_that_has_no_end_is_no_call(write, finish):
+    events, _ = write('<|tool_call>call:f{a:<|"|>half', finish, syntax=GEMMA)
+    assert ({type(event) for event in events[:-1]}, events[-1].reason) == ({CallPiece}, "length")
 
 
-def test_a_format_may_have_no_closing_tag_and_give_arguments_in_pieces(write):
-    syntax = Syntax(calls=Streaming())
-    (called, end), _ = write('@{"city": "Oslo"}', syntax=syntax)
-    assert (called.call.name, called.call.arguments, end.reason) == ("f", '{"city": "Oslo"}', "tool_calls")
-    assert parse(syntax, "a@b") == [("ANSWER", "a@b")]
+def test_the_stop_string_is_named(write):
+    assert write("one, two; three", stops=("three", ";"))[0][-1].stop_string == ";"
+
+
+@pytest.mark.parametrize("layout", [{"indent": 2}, {"indent": "\t"}, {"separators": (" ,", ":")}])
+def test_json_is_put_on_one_line(write, layout):
+    value = {"a": [1, {}, 'b ,\n  ":\\'], "c d": {"e": None}}
+    events, _ = write(f"\n {json.dumps(value, **layout)}\n", is_json=True)
+    assert joined(events, Text) == json.dumps(value)

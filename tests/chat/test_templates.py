@@ -14,7 +14,7 @@ from vinotap_service.errors import Reason, RequestError
 IM_END = 2
 EVERY_ROLE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}<|im_end|>{% endfor %}"
 TWO_ROLES = "{% for m in messages if m.role in ('user', 'assistant') %}[{{ m.role }}]{{ m.content }}{% endfor %}"
-EVERY_FIELD = "{{ [messages, tools, extra | default(0)] | tojson }}{# <tool_call> #}<|im_end|>"
+EVERY_FIELD = "{{ [messages, tools, extra | default(0)] | tojson }}<tool_call><|im_end|>"
 JOINED_PARTS = "{% for m in messages %}{% for part in m.content %}{{ part.text | trim }}{% endfor %}{% endfor %}"
 
 
@@ -76,25 +76,23 @@ def test_what_a_template_would_drop_still_reaches_the_model(tokenizer):
     ]
     assert tokenizer.unescape(render(TWO_ROLES, tokenizer, messages)) == (
         "[user]Be brief.\n\n\nWeather?"
-        '[assistant]<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+        '[assistant]I asked the tool weather with {"city": "Oslo"}.'
         "[user]The tool weather returned: \nRain"
     )
     assert render(EVERY_ROLE, tokenizer, messages).startswith("[system]Be brief.<|im_end|>[user]Weather?")
 
 
 def test_a_refusal_comes_in_the_templates_words(tokenizer):
-    source = "{% if messages[0].role == 'system' %}{{ raise_exception('System role not supported') }}{% endif %}"
-    with pytest.raises(RequestError, match="System role not supported") as caught:
-        render(source + EVERY_ROLE, tokenizer, [Message("system", ("Hi",))])
+    source = "{% if messages | length > 1 %}{{ raise_exception('Only one message') }}{% endif %}"
+    with pytest.raises(RequestError, match="Only one message") as caught:
+        render(source + EVERY_ROLE, tokenizer, [Message("user", ("Hi",)), Message("assistant", ("Hi",))])
     assert caught.value.reason is Reason.TEMPLATE_REFUSED
 
 
-@pytest.mark.parametrize(("arguments", "words"), [("{oops", "is not JSON"), ("[" * 65 + "]" * 65, "--max-json-depth")])
-def test_bad_tool_arguments_are_named(tokenizer, arguments, words):
+@pytest.mark.parametrize("arguments", ['{"path": "a', "5", "[" * 65 + "]" * 65])
+def test_a_broken_call_in_the_history_is_shown(tokenizer, arguments):
     message = Message("assistant", (), tool_calls=(ToolCall("1", "f", arguments),))
-    with pytest.raises(RequestError, match=words) as caught:
-        render(EVERY_FIELD, tokenizer, [message])
-    assert caught.value.field == "messages[0].tool_calls[0].arguments"
+    assert json.dumps(arguments) in render(EVERY_FIELD, tokenizer, [message])
 
 
 WEATHER = Tool("weather", "Tells the weather.", '{"type": "object", "properties": {"city": {"type": "string"}}}')
@@ -169,10 +167,15 @@ def test_tags_that_steer_the_model_are_text_even_if_not_marked_special():
 
 def test_results_without_ids_are_paired_with_their_calls(tokenizer):
     calls = Message("assistant", (), tool_calls=tuple(ToolCall("", name, "{}") for name in "abc"))
-    results = [Message("tool", ("",), name="b"), Message("tool", ("",)), Message("tool", ("",), tool_call_id="wrong")]
-    entries, *_ = json.loads(render(EVERY_FIELD, tokenizer, [calls, *results]).removesuffix("<|im_end|>"))
+    results = [
+        Message("tool", ("of b",), "b"),
+        Message("tool", ("first",)),
+        Message("tool", ("last",), tool_call_id="?"),
+    ]
+    entries, *_ = json.loads(render(EVERY_FIELD, tokenizer, [calls, *results]).removesuffix("<tool_call><|im_end|>"))
     names = {call["id"]: call["function"]["name"] for call in entries[0]["tool_calls"]}
-    assert [(one["name"], names[one["tool_call_id"]]) for one in entries[1:]] == [("b", "b"), ("a", "a"), ("c", "c")]
+    assert [(one["name"], names[one["tool_call_id"]]) for one in entries[1:]] == [("a", "a"), ("b", "b"), ("c", "c")]
+    assert [one["content"] for one in entries[1:]] == ["first", "of b", "last"]
 
 
 def test_a_reply_is_opened_even_if_the_template_forgets_to(tokenizer):

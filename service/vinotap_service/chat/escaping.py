@@ -28,5 +28,9 @@ class Escaper:
                 return text[: start + 1] + self._marker + text[start + 1 :]
         return text
 
+    def disguise(self, word: str) -> str:
+        """Hides a word from a template that would compare it with its own. The model still reads the word."""
+        return word + self._marker
+
     def unescape(self, text: str) -> str:
         return text.replace(self._marker, "")

@@ -12,11 +12,14 @@ from vinotap_service.chat.escaping import Escaper
 from vinotap_service.chat.formats.calls import Tool, ToolCall
 from vinotap_service.chat.jsontext import map_strings, read_object
 from vinotap_service.chat.messages import Chat, Message
+from vinotap_service.chat.tool_schemas import SchemaStyle, restyled
 from vinotap_service.errors import Reason, RequestError, gist, invalid
 
 # Names that a caller's variables cannot take: ours, and the arguments of transformers' renderer.
 _RESERVED = {"messages", "conversations", "tools", "chat_template", "add_generation_prompt"}
 _RESERVED |= {"continue_final_message", "return_assistant_tokens_mask"}
+# Templates know only low, medium and high.
+_EFFORTS = {None: "medium", "none": "low", "minimal": "low", "max": "high"}
 
 
 class _GenerationTag(ext.Extension):
@@ -54,9 +57,13 @@ class Markup(str):
 
 class Renderer:
     def __init__(self, source: str, special_tokens: dict[str, Any], escaper: Escaper, max_json_depth: int) -> None:
-        self.escape, self._unescape = escaper.escape, escaper.unescape
+        self.escape, self._unescape, self._disguise = escaper.escape, escaper.unescape, escaper.disguise
         self.takes_strings = True
         self.takes_parts = False
+        self.takes_text_parts = True
+        self.no_tools: list[Any] | None = None
+        self.nests_results = False  # Gemma 4 wants them in the message of their calls
+        self.schema_style: SchemaStyle = "as written"
         self._source = source
         self._special_tokens = special_tokens
         self._max_json_depth = max_json_depth
@@ -64,11 +71,15 @@ class Renderer:
     def render(self, chat: Chat, open_reply: bool = True) -> str:
         if taken := chat.variables.keys() & (_RESERVED | self._special_tokens.keys()):
             raise invalid("chat_template_kwargs", f"cannot set {min(taken)}")
-        entries = [self._entry(message, f"messages[{index}]") for index, message in enumerate(chat.messages)]
-        tools = map_strings(self.describe(chat.tools), self.escape)
-        variables = {**map_strings(dict(chat.variables), self.escape), "enable_thinking": chat.thinking}
-        context = {"messages": entries, "tools": tools or None, "documents": None, "add_generation_prompt": open_reply}
+        entries, tools = self._entries(chat.messages), map_strings(self.describe(chat.tools), self.escape)
+        effort = _EFFORTS.get(chat.effort, chat.effort) if chat.thinking else "low"
+        variables = {"reasoning_effort": effort, **map_strings(dict(chat.variables), self.escape)}
+        variables |= dict.fromkeys(("enable_thinking", "thinking"), chat.thinking)
+        context: dict[str, Any] = {"messages": entries, "tools": tools or self.no_tools, "documents": None}
+        context["add_generation_prompt"] = open_reply
         try:
+            for function in (tool["function"] for tool in tools):
+                function["parameters"] = restyled(function["parameters"], self.schema_style, self._disguise)
             return compile_template(self._source).render({**context, **self._special_tokens, **variables})
         except Exception as error:  # a template is a program, and may raise anything
             message = f"The model's chat template refused the messages: {self._unescape(gist(error))}."
@@ -83,14 +94,29 @@ class Renderer:
             described.append({"type": "function", "function": function})
         return described
 
-    def calls_of(self, message: Message, field: str) -> list[tuple[ToolCall, dict[str, Any]]]:
-        """Each call with its arguments as an object, which is how templates expect them."""
-        return [
-            (call, read_object(call.arguments, f"{field}.tool_calls[{index}].arguments", self._max_json_depth))
-            for index, call in enumerate(message.tool_calls)
-        ]
+    def arguments_of(self, call: ToolCall) -> dict[str, Any]:
+        """Templates expect an object. A broken call is shown too, so that the model can see its mistake."""
+        try:
+            return read_object(call.arguments, "arguments", self._max_json_depth)
+        except RequestError:
+            return {"invalid_json": call.arguments}
 
-    def _entry(self, message: Message, field: str) -> dict[str, Any]:
+    def join(self, texts: list[str]) -> str:
+        """The parts of a message as one escaped text."""
+        return "\n".join(text if isinstance(text, Markup) else self.escape(text) for text in texts)
+
+    def _entries(self, messages: list[Message]) -> list[dict[str, Any]]:
+        entries: list[dict[str, Any]] = []
+        for entry in map(self._entry, messages):
+            if self.nests_results and entry["role"] == "tool" and entries and "tool_calls" in entries[-1]:
+                result = {"name": entry.get("name"), "response": entry["content"]}
+                entries[-1].setdefault("tool_responses", []).append(result)
+            else:
+                entries.append(entry)
+        return entries
+
+    def _entry(self, message: Message) -> dict[str, Any]:
+        functions = [{"name": call.name, "arguments": self.arguments_of(call)} for call in message.tool_calls]
         optional = {
             "name": message.name,
             "tool_call_id": message.tool_call_id,
@@ -98,8 +124,8 @@ class Renderer:
             "reasoning_content": message.reasoning,
             "thinking": message.reasoning,
             "tool_calls": [
-                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
-                for call, arguments in self.calls_of(message, field)
+                {"id": call.id, "type": "function", "function": function}
+                for call, function in zip(message.tool_calls, functions, strict=True)
             ],
         }
         present = map_strings({key: value for key, value in optional.items() if value}, self.escape)
@@ -107,11 +133,10 @@ class Renderer:
 
     def _content(self, message: Message) -> str | list[dict[str, str]]:
         """Any part that is not text stands for an image, whose content is never read."""
-        parts = [
-            self.escape(part) if isinstance(part, str) and not isinstance(part, Markup) else part
-            for part in message.content or ("",)
-        ]
+        parts = [self.join([part]) if isinstance(part, str) else part for part in message.content or ("",)]
         texts = [part for part in parts if isinstance(part, str)]
-        if not self.takes_parts or (self.takes_strings and len(parts) == len(texts) == 1):
+        # Several templates read a list of parts in a user's message only.
+        is_text = len(parts) == len(texts) and (len(texts) == 1 or message.role != "user" or not self.takes_text_parts)
+        if not self.takes_parts or (self.takes_strings and is_text):
             return "\n".join(texts)
         return [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]

@@ -43,6 +43,9 @@ class Chat:
     open_thought: bool = False  # begin the thought in the prompt, even if the template leaves that to the model
     variables: Mapping[str, Any] = field(default_factory=dict)
     tenant: str = ""  # no cache is shared with another
+    effort: str | None = None  # of thinking, as the caller named it
+    must_call: bool = False
+    continues: bool = False  # the last message is the start of the reply
 
     @property
     def pictures(self) -> list[Picture]:

@@ -6,6 +6,7 @@ import tokenizers
 
 from vinotap_service.chat.escaping import Escaper
 from vinotap_service.chat.formats import STEERING_TAGS
+from vinotap_service.chat.infill import INFILL_TAGS
 
 _SECRET = secrets.token_hex(8)
 _ANCHOR = f"\ue000{_SECRET}\ue001"  # a dummy first token, so that the text after it gets no leading space
@@ -28,7 +29,7 @@ class Tokenizer:
             [
                 token.content
                 for token in backend.get_added_tokens_decoder().values()
-                if token.content in STEERING_TAGS and not token.special
+                if token.content in STEERING_TAGS | INFILL_TAGS and not token.special
             ]
         )
         controls = {index: token for index, token in backend.get_added_tokens_decoder().items() if token.special}
@@ -67,6 +68,13 @@ class Tokenizer:
     def encode_continuation(self, text: str) -> list[int]:
         """A short text that follows other text, and so gets no space put before it."""
         return self._encode(_ANCHOR + text, add_start=False)[1:]
+
+    def encode_plain(self, text: str, limit: int) -> list[int]:
+        """Like `encode`, for a caller's text that follows other text and holds no control tokens."""
+        try:
+            return self.encode(_ANCHOR + self.escape(text), limit + 1)[1:]
+        except TooManyTokensError:
+            raise TooManyTokensError(limit, exact=False) from None
 
     def is_token(self, text: str) -> bool:
         return self._backend.token_to_id(text) is not None

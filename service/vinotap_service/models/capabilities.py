@@ -12,6 +12,7 @@ class Capability(enum.Enum):
     IMAGES = enum.auto()
     LOW_DETAIL = enum.auto()
     CHAT = enum.auto()
+    INFILL = enum.auto()
     THINKING = enum.auto()
 
 

@@ -103,7 +103,7 @@ class GenerationServicer(generation_pb2_grpc.GenerationServiceServicer):
             require_size(request.SerializeToString(), request.DESCRIPTOR, self._service.limits)
             async with self._service.lease(ModelRequest(request.model), caller, spare=_SPARE_PLACES) as lease:
                 meter = Meter(lease.model, caller, arrived)
-                text = await autocomplete(request.context, max_tokens, lease, caller, meter)
+                text = await autocomplete(request.context, request.suffix, max_tokens, lease, caller, meter)
             return pb.AutocompleteResponse(id=request.id, suggestion=text, usage=pb.Usage(**asdict(meter.usage(0))))
         except Exception as cause:
             error = as_request_error(cause, caller)

@@ -8,6 +8,7 @@ from vinotap.v1 import generation_pb2 as pb
 from vinotap_service.chat.reply.events import (
     Accepted,
     Called,
+    CallPiece,
     ChoiceEnd,
     Done,
     Echo,
@@ -36,10 +37,13 @@ def write_event(event: Event, meter: Meter) -> pb.GenerateResponse:
             response = pb.GenerateResponse(choice=choice, reasoning=text)
         case Called(choice, call):
             response = pb.GenerateResponse(choice=choice, tool_call=message_pb2.ToolCall(**asdict(call)))
+        case CallPiece(choice, index, call_id, name, arguments):
+            piece = pb.ToolCallPiece(index=index, id=call_id, name=name, arguments=arguments)
+            response = pb.GenerateResponse(choice=choice, tool_call_piece=piece)
         case Text(choice, text, logprobs):
             response = pb.GenerateResponse(choice=choice, text=text, logprobs=map(_logprob, logprobs))
-        case ChoiceEnd(choice, reason):
-            response = pb.GenerateResponse(choice=choice, finish_reason=_FINISH_REASONS[reason])
+        case ChoiceEnd(choice, reason, stop):
+            response = pb.GenerateResponse(choice=choice, finish_reason=_FINISH_REASONS[reason], stop_string=stop)
         case Accepted():
             response = pb.GenerateResponse(accepted=pb.Accepted(**asdict(event)))
         case Done(usage, timing, turn, spending):
@@ -67,6 +71,7 @@ def join_events(events: list[pb.GenerateResponse]) -> pb.GenerateUnaryResponse:
         system_fingerprint=accepted.system_fingerprint,
         choices=map(_join_choice, by_choice),
         warnings=accepted.warnings,
+        dropped_messages=accepted.dropped_messages,
         **{field.name: value for field, value in done.ListFields()},
     )
 
@@ -77,6 +82,7 @@ def _join_choice(events: list[pb.GenerateResponse]) -> pb.Choice:
         reasoning="".join(event.reasoning for event in events),
         tool_calls=(event.tool_call for event in events if event.HasField("tool_call")),
         finish_reason=events[-1].finish_reason,
+        stop_string=events[-1].stop_string,
         logprobs=(logprob for event in events for logprob in event.logprobs),
     )
 

@@ -17,6 +17,8 @@ from vinotap_service.config.schema import EntropyOptions, Limits, SamplingOption
 from vinotap_service.errors import invalid, over_limit
 from vinotap_service.tasks.generate.request import Budget, Output, RawPrompt, Request, Templating, ToolUse
 
+_Chatting = generation_pb2.GenerateRequest | generation_pb2.TokenizeRequest
+
 
 def _names(enum: Any, prefix: str, unspecified: str | None) -> dict[int, Any]:
     """An enum's values by the names that the service uses, such as "eco-battery"."""
@@ -41,9 +43,7 @@ def read_generate(
     if len(request.prompts) > limits.max_prompts:
         raise over_limit("prompts", f"{len(request.prompts)} entries", limits.max_prompts, "--max-prompts")
     values: dict[str, Any] = given(request) | {"stop": tuple(request.stop)}
-    choice = request.tool_choice
     prompts = [_prompt(prompt, f"prompts[{index}]") for index, prompt in enumerate(request.prompts)]
-    mode: Any = "required" if choice.HasField("name") else _known(_TOOL_MODES, choice.mode, "tool_choice")
     return Request(
         messages=_messages(request.messages),
         prompts=[RawPrompt(values["prompt"])] if "prompt" in values else prompts,
@@ -52,11 +52,13 @@ def read_generate(
         seed=values.get("seed"),
         entropy=_entropy(request.future_entropy) if "future_entropy" in values else None,
         output=Output(**_same_named(Output, values), format=_output_format(request.output_format)),
-        tool_use=ToolUse(_tools(request.tools), mode, choice.name, values.get("parallel_tool_calls", True)),
-        templating=_templating(request, _known(_EFFORTS, request.reasoning_effort, "reasoning_effort")),
+        tool_use=_tool_use(request, values.get("parallel_tool_calls", True)),
+        templating=_templating(request, values.get("thinking_budget")),
         budget=_budget(request.budget, math.inf if seconds_left is None else time.monotonic() + seconds_left),
         conversation_id=request.conversation_id,
         turn_id=request.turn_id,
+        suffix=request.suffix,
+        truncate=request.truncate,
     )
 
 
@@ -64,8 +66,7 @@ def read_tokenize(request: generation_pb2.TokenizeRequest, limits: Limits) -> Re
     _require_one_input(bool(request.messages), request.HasField("prompt"))
     require_counts(request, limits)
     prompts = [] if request.messages else [RawPrompt(request.prompt)]
-    tool_use, templating = ToolUse(_tools(request.tools)), _templating(request, None)
-    return Request(_messages(request.messages), prompts, tool_use=tool_use, templating=templating)
+    return Request(_messages(request.messages), prompts, tool_use=_tool_use(request), templating=_templating(request))
 
 
 def given(message: Any) -> dict[str, Any]:
@@ -86,15 +87,21 @@ def _entropy(message: entropy_pb2.FutureEntropy) -> EntropyOptions:
     return EntropyOptions(**given(message) | given(message.wave) | {"wave": message.HasField("wave")})
 
 
-def _tools(tools: Sequence[message_pb2.Tool]) -> tuple[Tool, ...]:
-    return tuple(Tool(tool.name, tool.description, tool.parameters, tool.strict) for tool in tools)
+def _tool_use(request: _Chatting, parallel: bool = True) -> ToolUse:
+    tools = tuple(Tool(tool.name, tool.description, tool.parameters, tool.strict) for tool in request.tools)
+    choice = request.tool_choice
+    mode: Any = "required" if choice.HasField("name") else _known(_TOOL_MODES, choice.mode, "tool_choice")
+    return ToolUse(tools, mode, choice.name, parallel)
 
 
-def _templating(
-    request: generation_pb2.GenerateRequest | generation_pb2.TokenizeRequest, effort: str | None
-) -> Templating:
-    variables = _plain(struct_pb2.Value(struct_value=request.chat_template_kwargs))
-    return Templating(request.enable_thinking if request.HasField("enable_thinking") else None, effort, variables)
+def _templating(request: _Chatting, thinking_budget: int | None = None) -> Templating:
+    return Templating(
+        request.enable_thinking if request.HasField("enable_thinking") else None,
+        _known(_EFFORTS, request.reasoning_effort, "reasoning_effort"),
+        _plain(struct_pb2.Value(struct_value=request.chat_template_kwargs)),
+        thinking_budget,
+        request.continue_final_message,
+    )
 
 
 def _plain(value: struct_pb2.Value) -> Any:

@@ -27,32 +27,40 @@ _LAST_WORD = re.compile(rf" ?\S{{0,{_LONGEST_WORD}}}\Z")
 _END = re.compile(r"[.!?\u2026][\"')\]\u201d\u2019]*(?=\s)|[\u3002\uff01\uff1f]|(?=[\r\n])")
 
 
-async def autocomplete(context: str, max_tokens: int | None, lease: Lease, caller: Caller, meter: Meter) -> str:
+async def autocomplete(
+    context: str, suffix: str, max_tokens: int | None, lease: Lease, caller: Caller, meter: Meter
+) -> str:
     model = lease.model
     model.require(Capability.GENERATE, "model")
+    if suffix := suffix if suffix.strip() else "":  # editors send the line's end to any model
+        model.require(Capability.INFILL, "suffix")
     if (max_tokens := _DEFAULT_TOKENS if max_tokens is None else min(max_tokens, _MOST_TOKENS)) < 1:
         raise invalid("max_tokens", f"must be at least 1, not {max_tokens}")
     if not context.strip():
         return ""
-    output = await asyncio.to_thread(_plan, context, max_tokens, lease, caller)
+    output = await asyncio.to_thread(_plan, context, suffix, max_tokens, lease, caller)
     async with aclosing(OutputProcessor(model, [output], meter).events()) as events:
         return "".join([event.text async for event in events if isinstance(event, Text)])
 
 
-def _plan(context: str, max_tokens: int, lease: Lease, caller: Caller) -> JobOutput:
+def _plan(context: str, suffix: str, max_tokens: int, lease: Lease, caller: Caller) -> JobOutput:
     model = lease.model
     tokenizer, length = model.processor.tokenizer, model.card.context_length
     window = max(min(model.settings.serving.suggestion_context, length // 2), 1)
     before, word = _split_last_word(context, window)
     tokens = tokenizer.encode_continuation(tokenizer.escape(before) or "\n")
-    prompt = Prompt(tokenizer.encode("", 1, add_start=True) + _recent(tokens, window))
+    tokens, pattern = _recent(tokens, window), _pattern_after(word, may_end=bool(suffix))
+    if suffix and (infill := model.processor.infill):
+        after = tokenizer.encode_continuation(tokenizer.escape(suffix[: _CHARACTERS_PER_TOKEN * window]))
+        tokens = infill.tokens(tokens, after[: window // 2])
+    prompt = Prompt(tokenizer.encode("", 1, add_start=True) + tokens)
     job = Job(
         prompt,
         Sampling(temperature=0),
         min(max_tokens + len(word.encode()), length - len(prompt.tokens)),
-        end_tokens=model.processor.end_tokens,
+        end_tokens=model.processor.end_tokens_of(bool(suffix)),
         # Each keystroke has a grammar of its own, which is small enough to need no check by a helper.
-        guidance=Guidance(regex_grammar(_pattern_after(word)), reusable=False),
+        guidance=Guidance(regex_grammar(pattern), reusable=False),
         priority=1,
         cache_scope=caller.tenant.encode(),
         variant=lease.adapter,
@@ -77,10 +85,11 @@ def _recent(tokens: list[int], window: int) -> list[int]:
     return tokens[max(-(-(len(tokens) - window) // step), 0) * step :]
 
 
-def _pattern_after(word: str) -> str:
-    """Writes `word`, and goes on with more than a line's end or a second space."""
+def _pattern_after(word: str, may_end: bool) -> str:
+    """Writes `word`, and goes on with more than a line's end or a second space. A gap may need nothing more."""
     spelled = "".join(f"\\x{{{ord(character):x}}}" for character in word)
-    return spelled + (r"[^\r\n ]" if word.endswith(" ") else r"[^\r\n]") + "(?s:.*)"
+    first = "" if may_end else r"[^\r\n ]" if word.endswith(" ") else r"[^\r\n]"
+    return f"{spelled}{first}(?s:.*)"
 
 
 class _SuggestionWriter(ChoiceWriter):

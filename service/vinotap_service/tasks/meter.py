@@ -18,6 +18,7 @@ class Meter:
         self._per_token = self._metrics.per_token.labels(self._model)
         self._generated = self._metrics.generated_tokens.labels(self._model)
         self._arrived = self._queued = arrived
+        self._loading = time.monotonic() - arrived if model.loaded_at > arrived else 0.0
         self._started: float | None = None
         self._prompt_tokens = self._cached_tokens = 0
         self._first_token_at = self._last_token_at = 0.0
@@ -58,6 +59,7 @@ class Meter:
             ttft_ms=1000 * ((self._first_token_at or now) - self._arrived),
             total_ms=1000 * (now - self._arrived),
             tokens_per_second=self._later_tokens / decoding if decoding else 0.0,
+            load_ms=1000 * self._loading,
         )
 
     def done(self, reasoning_tokens: int) -> Done:

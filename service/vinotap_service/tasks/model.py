@@ -26,6 +26,7 @@ _LACKS = {
     Capability.SCORE_PROMPT: "This model runs on the fallback engine, which cannot score a prompt.",
     Capability.IMAGES: "{field} is a picture, but this model takes only text.",
     Capability.CHAT: "This model has no chat template. Send a raw prompt, or use /v1/completions.",
+    Capability.INFILL: "This model has no tokens for filling in the middle; leave out {field}.",
     Capability.THINKING: "This model's chat template has no thinking; leave out {field}.",
 }
 
@@ -59,6 +60,8 @@ class ModelCard:
     size_bytes: int = 0
     digest: str = ""
     chat_template: str = ""
+    infill: bool = False
+    license: str = ""
 
 
 class ServedModel:
@@ -77,10 +80,12 @@ class ServedModel:
         self.processor, self.fetcher, self.engine, self.metrics = processor, fetcher, engine, metrics
         self.sampling = layered(settings.sampling, from_generation_config(files.folder.generation_config))
         template = processor.template
-        by_template = {Capability.CHAT: bool(template), Capability.THINKING: bool(template and template.can_think)}
-        self.capabilities = facts.capabilities | {capability for capability, has in by_template.items() if has}
+        by_tokenizer = {Capability.CHAT: bool(template), Capability.THINKING: bool(template and template.can_think)}
+        by_tokenizer[Capability.INFILL] = bool(processor.infill)
+        self.capabilities = facts.capabilities | {capability for capability, has in by_tokenizer.items() if has}
         if settings.chat.enable_thinking and not self.can(Capability.THINKING):
             log.warning("--enable-thinking has no effect: the chat template of %s has no thinking", settings.name)
+        self.loaded_at = time.monotonic()
         self.ranks = [FULL_RANK, *settings.ranks.ranks]
         self.controller = Controller([rank for rank in self.ranks if rank >= settings.ranks.min_rank])
         self.answer_lengths = deque([128], maxlen=100)  # of recent replies that ended by themselves, without thoughts
@@ -95,6 +100,8 @@ class ServedModel:
             thinking=self.can(Capability.THINKING),
             tools=self.can(Capability.CHAT),
             chat_template=source,
+            license=files.folder.license,
+            infill=self.can(Capability.INFILL),
             digest=hashlib.sha256(repr((facts.digest, source)).encode()).hexdigest(),
             **{name: getattr(facts, name) for name in same},
         )

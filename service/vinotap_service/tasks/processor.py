@@ -11,6 +11,7 @@ import tokenizers
 from cachetools import LRUCache
 
 from vinotap_service.chat.grammar import CallRule, GrammarCompiler, OutputFormat
+from vinotap_service.chat.infill import find_infill
 from vinotap_service.chat.messages import Chat, Picture
 from vinotap_service.chat.template import ChatTemplate
 from vinotap_service.chat.tokenizer import Tokenizer, TooManyTokensError
@@ -47,6 +48,7 @@ class Processor:
         backend = tokenizers.Tokenizer.from_str(spec.definition)
         self.vocabulary = Vocabulary(backend, facts.vocabulary_size)
         self.tokenizer = Tokenizer(backend)  # after Vocabulary, since it adds tokens
+        self.infill = find_infill(backend.token_to_id)
         self.template, handover, self._images, self._renderer = None, None, None, None
         if spec.chat_template:
             sees = facts.image_tokens is not None
@@ -85,6 +87,19 @@ class Processor:
         if len(content) > max_length:
             raise TooManyTokensError(len(content), exact=True)
         return Prompt(content)
+
+    def infill_prompt(self, prefix: str | list[int], suffix: str, max_length: int) -> Prompt:
+        """Call it off the event loop."""
+        assert self.infill, "a model without the tokens lacks Capability.INFILL"
+        encode = partial(self.tokenizer.encode_plain, limit=max_length)
+        tokens = self.tokenizer.encode("", 1, add_start=True)
+        tokens += self.infill.tokens(encode(prefix) if isinstance(prefix, str) else prefix, encode(suffix))
+        if len(tokens) > max_length:
+            raise TooManyTokensError(len(tokens), exact=True)
+        return Prompt(tokens)
+
+    def end_tokens_of(self, is_infill: bool) -> frozenset[int]:
+        return self.end_tokens | self.infill.end_tokens if is_infill and self.infill else self.end_tokens
 
     async def plain_tokens(self, text: str, max_length: int) -> list[int]:
         return await asyncio.to_thread(lambda: self.tokenizer.encode(self.tokenizer.escape(text), max_length))

@@ -4,25 +4,19 @@ import abc
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 
-from vinotap_service.chat.formats.calls import Call, Piece, Tool
+from vinotap_service.chat.formats.calls import Call, Tool
+from vinotap_service.chat.formats.scanner import Reading, Scanner
 from vinotap_service.chat.formats.thoughts import ThoughtTags
 
 Rewrite = Callable[[str], str]
+Schemas = list[tuple[Tool, dict[str, Any]]]
 
 
 class Clues(NamedTuple):
-    source: str  # of the chat template
-    sample: str  # what it renders for a chat with a tool and a call; empty if it refuses
+    sample: str  # what the template renders for a chat with a call of the tool "lookup", or as much as it takes of that
     is_token: Callable[[str], bool]
-
-
-class CallParser(Protocol):
-    """Reads the calls of one reply. Its results must not depend on how the text is split."""
-
-    def push(self, text: str, last: bool) -> tuple[list[Piece], str | None]:
-        """Takes text from an opening tag on. Returns pieces, and the text after the call (None until it ends)."""
 
 
 @dataclass(frozen=True)
@@ -32,12 +26,16 @@ class ChatFormat(abc.ABC):
     prompt_tags: ClassVar[tuple[str, ...]] = ()  # tags of prompts only, which a caller's text must not forge
     handover: ClassVar[str | None] = None  # a control token that ends the reply, to wait for the tools' results
     thought_tags: ClassVar[ThoughtTags | None] = None  # None: look for the common ones in the template
+    answer_opening: ClassVar[tuple[str, ...]] = ()  # the tokens before every answer; `read` must take them
     tool_prompt: ClassVar[str] = ""  # a system prompt with `{tools}` in it; empty if the template shows the tools
     reminders: ClassVar[Mapping[str, str]] = {}  # with `tool_prompt`: a line for the last message, by its role
+    # If a template drops the text before a call, that text is put into `preamble`, in front of `call_start`.
+    call_start: ClassVar[str] = ""
+    preamble: ClassVar[str] = "{}"
 
-    def list_tools(self, functions: list[dict[str, Any]]) -> str:
-        """The text for `{tools}`."""
-        return "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
+    def list_tools(self, tools: list[dict[str, Any]]) -> str:
+        """The text for `{tools}`, from the tools as a template gets them."""
+        return "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
 
     @abc.abstractmethod
     def recognises(self, clues: Clues) -> bool: ...
@@ -45,19 +43,20 @@ class ChatFormat(abc.ABC):
     @property
     @abc.abstractmethod
     def tags(self) -> tuple[str, ...]:
-        """The tags that the model writes in calls. Other control tokens never reach the parser."""
+        """The tags that the model writes in calls, the opening one first. Other control tokens are not read."""
 
     @abc.abstractmethod
     def openings(self, answering: bool) -> tuple[str, ...]:
         """The texts that begin a call. `answering` is true once the reply has answer text."""
 
     @abc.abstractmethod
-    def parser(self, tools: Sequence[Tool]) -> CallParser: ...
+    def read(self, scan: Scanner, tools: Sequence[Tool]) -> Reading[None]:
+        """Reads from an opening on, at least that far. Gives the calls there, and as text whatever is no call."""
 
     @abc.abstractmethod
     def write(self, calls: list[Call], escape: Rewrite) -> str:
         """Earlier calls as the model would write them, for a template that leaves them out of the history."""
 
     @abc.abstractmethod
-    def grammar(self, schemas: list[tuple[Tool, dict[str, Any]]], several: bool, free_text: bool, tag: Rewrite) -> str:
+    def grammar(self, schemas: Schemas, several: bool, free_text: bool, tag: Rewrite) -> str:
         """Lark rules that define `calls`, which allows plain text too if `free_text`. `tag` spells a tag in Lark."""

@@ -20,7 +20,7 @@ To call a tool, write its name and its arguments like this, and then wait for th
     # A small model follows only the instructions that it read last.
     reminders: ClassVar = {
         "user": "Reply with a <tool_call> if a tool fits.",
-        "tool": "Use this result to answer my question.",
+        "tool": "Use this result to answer my question in plain text.",
     }
 
     def recognises(self, clues: Clues) -> bool:

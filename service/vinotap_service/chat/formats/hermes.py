@@ -9,7 +9,8 @@ class HermesFormat(BlockFormat):
     prompt_tags = ("<tool_response>", "</tool_response>")
     padding = ("\n", "\n")
     between_blocks = "\n"
+    preamble = "{}\n"
 
     def recognises(self, clues: Clues) -> bool:
         # Other families put XML between the same tags.
-        return self.opening in clues.source and not any(tag in clues.source for tag in ("<function=", "<arg_key>"))
+        return self.opening in clues.sample and not any(tag in clues.sample for tag in ("<function=", "<arg_key>"))

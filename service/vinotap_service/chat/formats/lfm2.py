@@ -1,26 +1,14 @@
 """LFM2's format for tool calls."""
 
-import ast
 import json
-import re
-import warnings
+from collections.abc import Sequence
 from typing import Any
 
-from vinotap_service.chat.formats.base import Clues
+from vinotap_service.chat.formats.base import Clues, Rewrite
 from vinotap_service.chat.formats.blocks import BlockFormat
-from vinotap_service.chat.formats.calls import Call, UnfinishedError, read_json_calls
-
-# Tools and their arguments may have names that Python would refuse, such as `get-time` and `from`. So each name is
-# quoted first, which turns `[f(a=1)]` into `[("f", {"a": 1})]`.
-_PYTHONIC = re.compile(
-    r"""(?P<string>"{3}.*?"{3}|'{3}.*?'{3}|"(?:[^"\\]|\\.)*"|'(?:[^\\]|\\.)*?'(?=\s*[,:)\]}]))
-      | (?<![\w.$-])(?P<name>[\w.$-]+)\s*(?P<sign>[(=])
-      | \b(?P<constant>true|false|null)\b
-      | (?P<parenthesis>[()])
-      | (?P<unfinished>["'])""",
-    re.DOTALL | re.VERBOSE,
-)
-_CONSTANTS = {"true": "True", "false": "False", "null": "None"}
+from vinotap_service.chat.formats.calls import Tool
+from vinotap_service.chat.formats.scanner import BLANKS, Reading, Scanner
+from vinotap_service.chat.formats.values import ValueReader
 
 
 class Lfm2Format(BlockFormat):
@@ -31,61 +19,25 @@ class Lfm2Format(BlockFormat):
     separator = ", "
 
     def recognises(self, clues: Clues) -> bool:
-        # Some of LFM2's templates never mention the tags that the model writes.
-        return self.opening in clues.source or clues.is_token(self.opening)
+        # Some of LFM2's templates never render the tags that the model writes.
+        return self.opening in clues.sample or clues.is_token(self.opening)
 
-    def bodies(self, calls: list[Call]) -> list[str]:
-        return [", ".join(f"{name}({_keywords(arguments)})" for name, arguments in calls).join(self.padding)]
+    def write_call(self, name: str, arguments: dict[str, Any], escape: Rewrite) -> str:
+        keywords = (
+            f"{key}={json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)}"
+            for key, value in arguments.items()
+        )
+        return escape(f"{name}({', '.join(keywords)})")
 
-    def read(self, body: str) -> list[Call]:
-        if body.lstrip("[ \n").startswith("{"):
-            return read_json_calls(body)
-        match _read_python(body.strip()):
-            case [str(name), dict(arguments)]:
-                return [(name, arguments)]
-            case [_, *_] as calls if all(map(_is_call, calls)):
-                return list(calls)
-        raise ValueError("a list of calls was expected")
-
-
-def _keywords(arguments: dict[str, Any]) -> str:
-    return ", ".join(
-        f"{key}={json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)}"
-        for key, value in arguments.items()
-    )
-
-
-def _is_call(value: Any) -> bool:
-    return isinstance(value, tuple) and list(map(type, value)) == [str, dict]
-
-
-def _read_python(text: str) -> Any:
-    """Reads literals only; nothing is run."""
-    closers: list[str] = []
-
-    def as_literal(match: re.Match[str]) -> str:
-        if match["string"]:
-            return _as_valid_string(match[0].replace("\n", "\\n"))
-        if match["unfinished"]:
-            raise UnfinishedError
-        if match["sign"] == "=":
-            return f"{match['name']!r}:"
-        if match[0].endswith("("):
-            closers.append("})" if match["name"] else ")")
-            return f"({match['name']!r}, {{" if match["name"] else "("
-        return _CONSTANTS.get(match[0]) or (closers.pop() if closers else ")")
-
-    try:
-        with warnings.catch_warnings(action="ignore"):  # Python warns of escapes such as \d
-            return ast.literal_eval(_PYTHONIC.sub(as_literal, text))
-    except (SyntaxError, TypeError, MemoryError) as error:
-        raise ValueError("not a list of calls") from error
-
-
-def _as_valid_string(quoted: str) -> str:
-    """LFM2's templates escape nothing, so the model may write 'it's' or "C:\\Users". Read those literally."""
-    try:
-        ast.literal_eval(quoted)
-    except SyntaxError:
-        return repr(quoted[1:-1])
-    return quoted
+    def read_block(self, scan: Scanner, tools: Sequence[Tool]) -> Reading[None]:
+        yield from scan.take_run(BLANKS + "[")
+        if (yield from scan.sees("{", "]")):
+            yield from super().read_block(scan, tools)
+            return
+        while True:  # until there is no name
+            name = yield from scan.take_name()
+            yield from scan.expect("(")
+            scan.begin_call(name)
+            yield from ValueReader(scan, scan.give, self.closing).members(")")
+            scan.end_call()
+            yield from scan.take_run(BLANKS + ",")

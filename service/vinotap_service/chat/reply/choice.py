@@ -3,12 +3,13 @@
 import codecs
 import secrets
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from vinotap_service.chat.formats.calls import Piece, Place, ToolCall
 from vinotap_service.chat.formats.thoughts import THINK
 from vinotap_service.chat.reply.events import (
     Called,
+    CallPiece,
     ChoiceEnd,
     Echo,
     Event,
@@ -18,6 +19,7 @@ from vinotap_service.chat.reply.events import (
     TokenLogprob,
     Traced,
 )
+from vinotap_service.chat.reply.one_line import OneLine
 from vinotap_service.chat.reply.parser import ReplyParser, Syntax
 from vinotap_service.chat.reply.stops import StopFilter
 from vinotap_service.chat.vocabulary import Vocabulary
@@ -34,6 +36,7 @@ class Style:
     drop_first_space: bool = False
     inline_thoughts: bool = False
     single_call: bool = False
+    is_json: bool = False
 
 
 class ChoiceWriter:
@@ -51,8 +54,9 @@ class ChoiceWriter:
         self._stops = StopFilter(style.stops)
         self._drop_space = style.drop_first_space
         self._inline_thought_open = False
-        self._called = False
-        self._arguments = ""  # of the call that is being written
+        self._one_line = OneLine() if style.is_json else None
+        self._calls = 0  # whole ones
+        self._call: ToolCall | None = None  # the one that is being written
         self._undecided_tokens = 0  # tokens held back because they may be the start of a thought's opening tag
         # Lengths of the answer, echo included: as the parser gave it, and as sent after the stop strings' filter.
         self._parsed = self._emitted = 0
@@ -103,7 +107,7 @@ class ChoiceWriter:
 
     @property
     def _has_its_call(self) -> bool:
-        return self._called and self._style.single_call
+        return bool(self._calls) and self._style.single_call
 
     def _write(self, pieces: list[Piece]) -> list[Event]:
         events: list[Event] = []
@@ -112,19 +116,25 @@ class ChoiceWriter:
                 break
             events += self._inline_tag(opened=piece.place is Place.THOUGHT)
             if piece.place is Place.ANSWER:
-                self._parsed += len(piece.text)
-                events += self._text(self._stops.push(piece.text))
+                text = self._one_line.push(piece.text) if self._one_line else piece.text
+                self._parsed += len(text)
+                events += self._text(self._stops.push(text))
                 continue
             events += self._text(self._stops.push("", last=True))  # held answer text goes out before what follows it
             if piece.place is Place.THOUGHT:
                 events.append((Text if self._style.inline_thoughts else Reasoning)(self.index, piece.text, []))
-            elif piece.partial:
-                self._arguments += piece.text
             else:
-                call = ToolCall(f"call_{secrets.token_hex(12)}", piece.name, self._arguments + piece.text)
-                self._called, self._arguments = True, ""
-                events.append(Called(self.index, call))
+                events += self._write_call(piece)
         return events
+
+    def _write_call(self, piece: Piece) -> list[Event]:
+        call = self._call or ToolCall(f"call_{secrets.token_hex(12)}", piece.name, "")
+        head = ("", "") if self._call else (call.id, call.name)
+        events: list[Event] = [CallPiece(self.index, self._calls, *head, piece.text)] if any(head) or piece.text else []
+        call = replace(call, arguments=call.arguments + piece.text)
+        self._call = call if piece.partial else None
+        self._calls += not piece.partial
+        return events if piece.partial else [*events, Called(self.index, call)]
 
     def _inline_tag(self, opened: bool) -> list[Event]:
         if not self._style.inline_thoughts or opened == self._inline_thought_open:
@@ -145,7 +155,9 @@ class ChoiceWriter:
         if self._stops.matched:
             # With a format, "stop" promises a valid answer, and one that a stop string cut is not.
             reason = "length" if self._style.syntax.formatted else "stop"
-        end = ChoiceEnd(self.index, "tool_calls" if self._called and reason == "stop" else reason)
+        if self._call:  # the model ended its reply in the middle of a call
+            reason = "length"
+        end = ChoiceEnd(self.index, "tool_calls" if self._calls and reason == "stop" else reason, self._stops.matched)
         return [*self._inline_tag(opened=False), end]
 
     def _logprob(self, token: int, score: Score | None, offset: int, drop_space: bool) -> TokenLogprob:

@@ -1,6 +1,6 @@
 """The events of a reply, which mirror GenerateResponse."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from vinotap_service.chat.formats.calls import ToolCall
@@ -39,6 +39,7 @@ class Accepted:
     prompt_tokens: int
     choices: int
     warnings: tuple[str, ...] = ()
+    dropped_messages: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +60,15 @@ class Reasoning(Text):
 
 
 @dataclass(frozen=True, slots=True)
+class CallPiece:
+    choice: int
+    index: int
+    id: str  # this and the name are in a call's first piece only
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
 class Called:
     choice: int
     call: ToolCall
@@ -68,6 +78,7 @@ class Called:
 class ChoiceEnd:
     choice: int
     reason: Finish | Literal["tool_calls", "cancelled"]
+    stop_string: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +95,7 @@ class Timing:
     ttft_ms: float
     total_ms: float
     tokens_per_second: float
+    load_ms: float = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +123,7 @@ class Done:
     spending: Spending | None = None  # None if nothing was generated
 
 
-Event = Accepted | Text | Called | ChoiceEnd | Done
+Event = Accepted | Text | CallPiece | Called | ChoiceEnd | Done
 
 
 def join_texts(events: list[Event]) -> list[Event]:
@@ -125,6 +137,8 @@ def join_texts(events: list[Event]) -> list[Event]:
             and (type(last), last.choice) == (type(event), event.choice)
         ):
             joined[-1] = type(event)(event.choice, last.text + event.text, last.logprobs + event.logprobs)
+        elif isinstance(event, CallPiece) and isinstance(last, CallPiece) and last.choice == event.choice:
+            joined[-1] = replace(last, arguments=last.arguments + event.arguments)
         else:
             joined.append(event)
     return joined

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from vinotap_service.chat.formats.base import ChatFormat
 from vinotap_service.chat.formats.calls import Piece, Place, Tool
+from vinotap_service.chat.formats.scanner import Scanner
 from vinotap_service.chat.formats.thoughts import ThoughtTags
 from vinotap_service.chat.reply.stops import split_at_first
 from vinotap_service.engine.job import Finish
@@ -15,11 +16,30 @@ class Syntax:
     starts_in_thought: bool = False
     calls: ChatFormat | None = None
     formatted: bool = False  # a grammar writes the answer, so a tag inside it is only text
-    tools: tuple[Tool, ...] = ()  # for formats whose arguments get their types from the schema
+    tools: tuple[Tool, ...] = ()
+    muted: tuple[str, ...] = ()  # tags that are left out of the answer
+    continues: bool = False  # the prompt holds the start of the reply
 
     @property
     def tags(self) -> tuple[str, ...]:
         return (self.thought.tags if self.thought else ()) + (self.calls.tags if self.calls else ())
+
+
+class _CallParser:
+    """Runs a format's `read` on text as it arrives."""
+
+    def __init__(self, syntax: ChatFormat, tools: tuple[Tool, ...]) -> None:
+        self._scan = Scanner()
+        self._reading = syntax.read(self._scan, tools)
+        self.has_called = False
+
+    def push(self, text: str, finish: Finish | None) -> tuple[list[Piece], str | None]:
+        """Returns pieces, and the text after the calls (None until they end). A call that is cut stays partial."""
+        scan = self._scan
+        scan.text, scan.ended, scan.pieces = scan.text + text, finish == "stop", []
+        is_over = next(self._reading, True)
+        self.has_called = self.has_called or any(piece.place is Place.CALL for piece in scan.pieces)
+        return scan.pieces, scan.text[scan.at :] if is_over else None
 
 
 class ReplyParser:
@@ -28,23 +48,25 @@ class ReplyParser:
     def __init__(self, syntax: Syntax) -> None:
         self.place = Place.THOUGHT if syntax.starts_in_thought else Place.ANSWER
         self.held = ""
+        self._syntax = syntax
         self._thought, self._calls, self._formatted = syntax.thought, syntax.calls, syntax.formatted
-        self._newlines_to_skip = int(syntax.starts_in_thought)
+        self._newlines_to_skip = int(syntax.starts_in_thought and not syntax.continues)
         self._after_call = False
-        self._answering = False
+        self._answering = syntax.continues and not syntax.starts_in_thought
         self._has_thought = syntax.starts_in_thought
-        self._call_parser = syntax.calls.parser(syntax.tools) if syntax.calls else None
+        self._call_parser: _CallParser | None = None
 
     def push(self, text: str, finish: Finish | None = None) -> list[Piece]:
         pieces: list[Piece] = []
         self.held += text
         while True:
-            if self.place is Place.CALL and self._call_parser:
-                found, after = self._call_parser.push(self.held, last=bool(finish))
+            if self._call_parser:
+                found, after = self._call_parser.push(self.held, finish)
                 pieces, self.held = pieces + found, after or ""
+                self._answering |= any(piece.place is Place.ANSWER and piece.text.strip() for piece in found)
                 if after is None:
                     return pieces
-                self.place, self._after_call = Place.ANSWER, True
+                self.place, self._after_call, self._call_parser = Place.ANSWER, self._call_parser.has_called, None
             self._skip_padding()
             before, tag, self.held = split_at_first(self.held, self._tags(), last=False)
             if self.place is Place.ANSWER and not self._answering and (before if self._formatted else before.strip()):
@@ -71,15 +93,16 @@ class ReplyParser:
             tags += thought.tags
         elif thought and self._has_thought:
             tags += (thought.closing,)  # after a budget has closed its thought, a model may close it again
-        return tags
+        return tags + self._syntax.muted + (thought.around_answer if thought and self._has_thought else ())
 
     def _enter(self, tag: str) -> None:
         if self._thought and tag in self._thought.openings:
             self.place, self._newlines_to_skip, self._has_thought = Place.THOUGHT, 1, True
         elif self._thought and tag.endswith(self._thought.closing):
-            self.place, self._newlines_to_skip = Place.ANSWER, len(self._thought.gap)
-        else:
+            self.place, self._newlines_to_skip = Place.ANSWER, self._thought.gap.count("\n")
+        elif self._calls and tag in self._calls.openings(self._answering):
             self.place, self.held = Place.CALL, tag + self.held
+            self._call_parser = _CallParser(self._calls, self._syntax.tools)
 
     def _skip_padding(self) -> None:
         if self._after_call:

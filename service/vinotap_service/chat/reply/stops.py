@@ -22,12 +22,12 @@ def split_at_first(text: str, marks: tuple[str, ...], last: bool) -> tuple[str, 
 
 class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
-        self.matched = False
+        self.matched = ""  # the stop string, once one is found
         self._stops = tuple(stops)
         self._held = ""
 
     def push(self, text: str, last: bool = False) -> str:
         """Returns the text that is now known to come before any stop string."""
         before, stop, self._held = split_at_first(self._held + text, self._stops, last)
-        self.matched = stop is not None
+        self.matched = stop or ""
         return before

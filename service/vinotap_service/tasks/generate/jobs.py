@@ -36,7 +36,7 @@ def make_jobs(plan: Plan, resolved: Resolved, prepared: Prepared, model: ServedM
     request, output, budget = resolved.request, resolved.request.output, resolved.request.budget
     options, bias, lookahead = (
         resolved.sampling,
-        dict(request.logit_bias),
+        {**request.logit_bias, **dict.fromkeys(prepared.banned, -math.inf)},
         resolved.lookahead if plan.lookahead else None,
     )
     if lookahead:
@@ -53,7 +53,7 @@ def make_jobs(plan: Plan, resolved: Resolved, prepared: Prepared, model: ServedM
             sampling,
             max_tokens,
             choices=output.n,
-            end_tokens=frozenset() if output.ignore_eos else model.processor.end_tokens,
+            end_tokens=frozenset() if output.ignore_eos else model.processor.end_tokens_of(bool(request.suffix)),
             top_logprobs=output.top_logprobs if output.logprobs or (lookahead and lookahead.trace) else None,
             score_prompt=output.echo and output.logprobs,
             guidance=Guidance(prepared.grammar, thought) if prepared.grammar or thought else None,

@@ -1,5 +1,6 @@
 """The second stage: renders and tokenizes the prompts, cuts their images, and writes the grammar."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
@@ -14,11 +15,13 @@ from vinotap_service.errors import Reason, RequestError, invalid
 from vinotap_service.models.capabilities import Capability
 from vinotap_service.tasks.generate.history import History
 from vinotap_service.tasks.generate.resolve import Resolved
+from vinotap_service.tasks.generate.syntax import banned_tokens, guided_thought, reply_style
+from vinotap_service.tasks.generate.truncation import truncated
 from vinotap_service.tasks.model import ServedModel
 from vinotap_service.tasks.processor import Processor
 
-_TAG_TOKENS = 32  # more than any tag takes
 _IMAGE_NOTE = "[image]"
+_THINKING_SWITCHES = "enable_thinking", "thinking"
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +34,8 @@ class Prepared:
     cheaper: tuple[Prompt, ...] = ()  # the chat with ever fewer tiles, if the request's budget could call for it
     kept_turns: int = 0  # of the conversation's history
     warnings: tuple[str, ...] = ()
+    dropped_messages: int = 0  # of the request's own
+    banned: tuple[int, ...] = ()  # tokens that the reply may not have
 
 
 async def prepare(resolved: Resolved, model: ServedModel) -> Prepared:
@@ -46,15 +51,21 @@ async def prepare(resolved: Resolved, model: ServedModel) -> Prepared:
         )
     except TooManyTokensError as error:
         raise invalid("prediction", f"has {error.amount} tokens, which no reply in this context can") from None
-    prepared = Prepared([], Style(Syntax(formatted=output.format is not None), output.stop), grammar, prediction)
+    is_json = bool(output.format and output.format.kind == "json_schema")
+    style = Style(Syntax(formatted=output.format is not None), output.stop, is_json=is_json)
+    prepared = Prepared([], style, grammar, prediction)
     room, field = model.card.context_length - (resolved.sampling.max_tokens != 0), "messages"
     try:
         if resolved.messages:
-            prepared = await _with_chat(prepared, resolved, model, room)
+            prepared = await _with_chat_that_fits(prepared, resolved, model, room)
             _require_usable(prepared.prompts[0], field, model)
         for raw in resolved.request.prompts:
             field = raw.field
-            prepared.prompts.append(_require_usable(await processor.raw_prompt(raw.content, room), field, model))
+            if suffix := resolved.request.suffix:
+                prompt = await asyncio.to_thread(processor.infill_prompt, raw.content, suffix, room)
+            else:
+                prompt = await processor.raw_prompt(raw.content, room)
+            prepared.prompts.append(_require_usable(prompt, field, model))
     except TooManyTokensError as error:
         # LangChain and LiteLLM recognise an overflow by these opening words.
         message = (
@@ -67,10 +78,43 @@ async def prepare(resolved: Resolved, model: ServedModel) -> Prepared:
 
 def chat_of(messages: list[Message], resolved: Resolved, processor: Processor) -> Chat:
     request = resolved.request
-    variables = {key: value for key, value in request.templating.variables.items() if key != "enable_thinking"}
-    # A grammar starts where the thought ends, so with one the model gets no say in whether it thinks.
-    open_thought = resolved.thinks and bool(request.output.format or _call_rule(resolved, processor))
-    return Chat(messages, request.tool_use.offered, resolved.thinks, open_thought, variables, resolved.caller.tenant)
+    variables = {key: value for key, value in request.templating.variables.items() if key not in _THINKING_SWITCHES}
+    return Chat(
+        messages,
+        request.tool_use.offered,
+        resolved.thinks,
+        # A grammar starts where the thought ends, so with one the model gets no say in whether it thinks.
+        open_thought=resolved.thinks and bool(request.output.format or _call_rule(resolved, processor)),
+        variables=variables,
+        tenant=resolved.caller.tenant,
+        effort=request.templating.reasoning_effort,
+        must_call=request.tool_use.mode == "required",
+        continues=request.begun is not None,
+    )
+
+
+async def _with_chat_that_fits(prepared: Prepared, resolved: Resolved, model: ServedModel, room: int) -> Prepared:
+    async def fits(messages: list[Message]) -> bool:
+        try:
+            await _with_chat(prepared, replace(resolved, messages=messages), model, _prompt_room(resolved, model))
+        except TooManyTokensError:
+            return False
+        return True
+
+    try:
+        return await _with_chat(prepared, resolved, model, room)
+    except TooManyTokensError:
+        if not resolved.request.truncate:
+            raise
+    kept = await truncated(resolved.messages, fits)
+    prepared = await _with_chat(prepared, replace(resolved, messages=kept), model, room)
+    return replace(prepared, dropped_messages=len(resolved.messages) - len(kept))
+
+
+def _prompt_room(resolved: Resolved, model: ServedModel) -> int:
+    """What the context has for a prompt that leaves room for a reply."""
+    context = model.card.context_length
+    return context - min(resolved.sampling.max_tokens or context, context // 4)
 
 
 async def _with_chat(prepared: Prepared, resolved: Resolved, model: ServedModel, room: int) -> Prepared:
@@ -91,8 +135,7 @@ async def _with_chat(prepared: Prepared, resolved: Resolved, model: ServedModel,
 
     async def fits(turns: int, share: float) -> bool:
         """Whether the chat stays within a share of each limit, and leaves room for a reply."""
-        chat, limits, context = chat_with(turns), model.limits, model.card.context_length
-        max_length = int(share * (context - min(resolved.sampling.max_tokens or context, context // 4)))
+        chat, limits, max_length = chat_with(turns), model.limits, int(share * _prompt_room(resolved, model))
         if len(chat.pictures) > share * limits.max_images or len(chat.messages) > share * limits.max_messages:
             return False
         try:
@@ -106,9 +149,18 @@ async def _with_chat(prepared: Prepared, resolved: Resolved, model: ServedModel,
     prompt, *cheaper = await build(kept, room, zoom=has_pictures)
     unseen = has_pictures and not model.can(Capability.IMAGES)
     warning = f"{model.card.id} takes only text, so each image of the earlier turns reached it as {_IMAGE_NOTE}."
-    style, thought = _reply_syntax(prepared.style, prompt.tokens, resolved, model)
-    extras = thought, tuple(cheaper), kept, (warning,) if unseen else ()
-    return Prepared([prompt], style, prepared.grammar, prepared.prediction, *extras)
+    had_calls = any(message.tool_calls for message in chat_with(kept).messages)
+    style = reply_style(prepared.style, prompt.tokens, resolved, model, had_calls)
+    return replace(
+        prepared,
+        prompts=[prompt],
+        style=style,
+        thought=guided_thought(style, model),
+        cheaper=tuple(cheaper),
+        kept_turns=kept,
+        warnings=(warning,) if unseen else (),
+        banned=banned_tokens(style, model),
+    )
 
 
 async def _turns_to_keep(history: History | None, fits: Callable[[int, float], Awaitable[bool]]) -> int:
@@ -140,32 +192,3 @@ def _call_rule(resolved: Resolved, processor: Processor) -> CallRule | None:
             template.calls, tuple(one for one in tools if use.name in ("", one.name)), required, use.several_calls
         )
     return None
-
-
-def _reply_syntax(
-    plain: Style, prompt: list[int], resolved: Resolved, model: ServedModel
-) -> tuple[Style, Thought | None]:
-    """How the reply to a chat marks its thought and its calls."""
-    template, vocabulary, request = model.processor.template, model.processor.vocabulary, resolved.request
-    assert template
-    tags, tokens = template.thought_tags, model.processor.tokenizer.encode_continuation
-    is_open = bool(tags and vocabulary.decode(prompt[-_TAG_TOKENS:]).rstrip().endswith(tags.openings[0]))
-    calls = template.calls if (tools := tuple(request.tool_use.offered)) else None
-    style = replace(
-        plain,
-        syntax=replace(plain.syntax, thought=tags, starts_in_thought=is_open, calls=calls, tools=tools),
-        drop_first_space=(vocabulary.spaces_first_word or template.spaces_replies) and request.output.format is None,
-        inline_thoughts=model.settings.chat.reasoning_format == "inline",
-        single_call=not request.tool_use.several_calls,
-    )
-    if not (tags and template.can_think):
-        return style, None
-    return style, Thought(
-        opening=tags.openings[0].encode(),
-        closing=tags.closing.encode(),
-        open_at_start=is_open,
-        budget=None,
-        forced_closing=tokens(f"\n{tags.closing}") + tokens(tags.gap),
-        gap=tokens(tags.gap),
-        last_character=tokens(tags.closing[-1]),
-    )

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from vinotap_service.chat.formats.calls import Tool
+from vinotap_service.chat.formats.calls import NAME_CHARACTERS, Tool
 from vinotap_service.chat.grammar import OutputFormat
 from vinotap_service.chat.messages import Message
 from vinotap_service.config.schema import EntropyOptions, SamplingOptions
@@ -22,7 +22,7 @@ _LONGEST_ID = 256
 _LONGEST_MS = 10**9
 _LEAST_WAIT_SECONDS = 0.25
 _WAVE = ("period", "amplitude", "offset", "phase")
-_TOOL_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
+_TOOL_NAME = re.compile(f"[{re.escape(NAME_CHARACTERS)}]{{1,128}}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +72,7 @@ class ToolUse:
         names: set[str] = set()
         for index, tool in enumerate(self.tools):
             if not _TOOL_NAME.fullmatch(tool.name) or tool.name in names:
-                raise invalid(f"tools[{index}].name", 'must be unique, of 1 to 128 letters, digits, "_", "-" or "."')
+                raise invalid(f"tools[{index}].name", "must be unique, of 1 to 128 letters, digits and any of _-./:")
             names.add(tool.name)
         if self.mode == "required" and not names:
             raise invalid("tool_choice", "requires a call, but the request has no tools")
@@ -85,13 +85,20 @@ class Templating:
     enable_thinking: bool | None = None
     reasoning_effort: str | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
+    thinking_budget: int | None = None
+    continue_final_message: bool = False
 
     @property
-    def thinking(self) -> bool | None:
+    def demanded_thinking(self) -> bool | None:
         """None if the request does not say."""
-        by_effort = None if self.reasoning_effort is None else self.reasoning_effort not in ("none", "minimal")
-        answers = self.enable_thinking, self.variables.get("enable_thinking"), by_effort
-        return next((answer for answer in answers if answer is not None), None)
+        return self.variables.get("enable_thinking") if self.enable_thinking is None else self.enable_thinking
+
+    @property
+    def hinted_thinking(self) -> bool | None:
+        """What a model that cannot think may pass over. Granite's and DeepSeek's switch is named `thinking`."""
+        if isinstance(switch := self.variables.get("thinking"), bool):
+            return switch
+        return None if self.reasoning_effort is None else self.reasoning_effort not in ("none", "minimal")
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,6 +162,13 @@ class Request:
     budget: Budget = field(default_factory=Budget)
     conversation_id: str = ""
     turn_id: str = ""
+    suffix: str = ""
+    truncate: bool = False
+
+    @property
+    def begun(self) -> Message | None:
+        """The start of the reply, if the caller wrote it."""
+        return self.messages[-1] if self.templating.continue_final_message else None
 
     def check(self, max_n: int) -> None:
         """Comes before the model is leased, so that a bad request loads nothing."""
@@ -172,17 +186,34 @@ class Request:
             raise invalid("echo", "works with a raw prompt only")
         for bias in self.logit_bias.values():
             require_range("logit_bias", bias, -100, 100)
-        if not isinstance(self.templating.thinking, bool | None):
+        if not isinstance(self.templating.demanded_thinking, bool | None):
             raise invalid("chat_template_kwargs", "must have true or false for enable_thinking")
         chat_only = {
             "tools": self.tool_use.tools,
-            "enable_thinking": self.templating.thinking,
+            "enable_thinking": self.templating.demanded_thinking,
             "chat_template_kwargs": self.templating.variables,
+            "continue_final_message": self.templating.continue_final_message,
         }
         for name, value in chat_only.items():
             if value and not self.messages:
                 raise invalid(name, "works with messages only, not with a raw prompt")
         self.tool_use.check()
+        require_range("thinking_budget", self.templating.thinking_budget or 0, 0, math.inf)
+        if self.suffix and (self.messages or self.output.echo):
+            raise invalid("suffix", "works with a raw prompt only, and without echo")
+        if begun := self.begun:
+            self._check_begun(begun)
+
+    def _check_begun(self, begun: Message) -> None:
+        field = "continue_final_message"
+        if begun.role != "assistant" or begun.tool_calls or not all(isinstance(part, str) for part in begun.content):
+            raise invalid(field, "needs a last message that is an assistant's, with only text")
+        if len(self.messages) == 1:
+            raise invalid(field, "needs a message before the last one")
+        if self.conversation_id:
+            raise invalid(field, "cannot be combined with conversation_id")
+        if self.output.format and any(begun.content):
+            raise invalid(field, "cannot be combined with an output format, which holds for the whole answer")
 
     def _check_conversation(self) -> None:
         for name in ("conversation_id", "turn_id"):

@@ -13,7 +13,7 @@ from vinotap_service.models.capabilities import Capability
 from vinotap_service.models.variants import FULL_RANK
 from vinotap_service.tasks.generate.defaults import layered, to_lookahead
 from vinotap_service.tasks.generate.history import Conversations, History
-from vinotap_service.tasks.generate.request import Budget, Request
+from vinotap_service.tasks.generate.request import Budget, Request, Templating
 from vinotap_service.tasks.model import Caller, Lease, ServedModel
 
 
@@ -30,6 +30,7 @@ class Resolved:
     thought_budget: int | None  # None for no limit
     ranks: list[int]  # those that it may get, highest first
     adapter: str  # "" for none
+    warnings: tuple[str, ...] = ()
 
 
 @asynccontextmanager
@@ -41,7 +42,6 @@ async def resolve(
     entropy = request.entropy or (EntropyOptions() if "entropy" in lease.suffix.split(":") else None)
     _check(request, entropy, model)
     thinks = _thinks(request, model, by_default=model.settings.chat.enable_thinking and not entropy)
-    budgets = dict(zip(("low", "medium", "high"), model.settings.chat.reasoning_budgets, strict=True))
     ranks = _allowed_ranks(request.budget, lease.suffix, model)
     stored = conversations.open(request, caller.tenant) if conversations and request.conversation_id else nullcontext()
     async with stored as history:
@@ -54,9 +54,10 @@ async def resolve(
             sampling=layered(request.sampling, model.sampling),
             lookahead=to_lookahead(entropy, model.settings.entropy) if entropy else None,
             thinks=thinks,
-            thought_budget=budgets.get(request.templating.reasoning_effort or "") if thinks else 0,
+            thought_budget=_thought_budget(request.templating, model) if thinks else 0,
             ranks=ranks,
             adapter=lease.adapter,
+            warnings=_passed_over(request, model),
         )
 
 
@@ -69,17 +70,30 @@ def _check(request: Request, entropy: EntropyOptions | None, model: ServedModel)
         (Capability.SCORE_PROMPT, "echo", request.output.echo and request.output.logprobs),
         (Capability.IMAGES, images[0].field if images else "", images),
         (Capability.CHAT, "messages", request.messages),
+        (Capability.INFILL, "suffix", request.suffix),
+        (Capability.THINKING, "enable_thinking", request.templating.demanded_thinking),
     ):
         if needed:
             model.require(capability, field)
 
 
 def _thinks(request: Request, model: ServedModel, by_default: bool) -> bool:
-    if asked := request.templating.thinking:
-        model.require(
-            Capability.THINKING, "reasoning_effort" if request.templating.reasoning_effort else "enable_thinking"
-        )
-    return bool(request.messages) and model.can(Capability.THINKING) and (by_default if asked is None else asked)
+    wishes = request.templating.demanded_thinking, request.templating.hinted_thinking, by_default
+    return bool(request.messages) and model.can(Capability.THINKING) and next(one for one in wishes if one is not None)
+
+
+def _thought_budget(templating: Templating, model: ServedModel) -> int | None:
+    if templating.thinking_budget is not None:
+        return templating.thinking_budget
+    budgets = dict(zip(("low", "medium", "high"), model.settings.chat.reasoning_budgets, strict=True))
+    return budgets.get(templating.reasoning_effort or "")
+
+
+def _passed_over(request: Request, model: ServedModel) -> tuple[str, ...]:
+    if not request.templating.hinted_thinking or (request.messages and model.can(Capability.THINKING)):
+        return ()
+    why = f"{model.card.id} cannot think" if request.messages else "a raw prompt has no thinking"
+    return (f"{'reasoning_effort' if request.templating.reasoning_effort else 'thinking'} was passed over: {why}.",)
 
 
 def _allowed_ranks(budget: Budget, suffix: str, model: ServedModel) -> list[int]:

@@ -29,8 +29,9 @@ async def run(
         written = request.prompts[index].content if request.prompts else None
         outputs.append(JobOutput(job, writers, request.output.echo, written if isinstance(written, str) else None))
     prompt_tokens = sum(len(job.prompt.tokens) for job in fitted.jobs)
-    warnings = prepared.warnings + _warnings_about(resolved.lookahead if plan.lookahead else None)
+    warnings = resolved.warnings + prepared.warnings + _warnings_about(resolved.lookahead if plan.lookahead else None)
     accepted, stopped = accept(resolved, model, prompt_tokens, n * len(outputs), warnings), False
+    accepted = replace(accepted, dropped_messages=prepared.dropped_messages)
     processor = OutputProcessor(model, outputs, meter)
     async with aclosing(processor.events(accepted)) as events:
         async for event in events:
