@@ -17,7 +17,7 @@ from tests.support.schemas import validate
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [{"role": "user", "content": "Tell me a story."}], "temperature": 0, "max_tokens": 3}
 SPENDING = {"rank", "given_up", "budget_held", "cut_short"}
-TIMES = {"queue_ms", "ttft_ms", "total_ms", "tokens_per_second"}
+TIMES = {"load_ms", "queue_ms", "ttft_ms", "total_ms", "tokens_per_second"}
 
 
 @pytest.fixture

@@ -1,0 +1,86 @@
+"""Other servers' spellings and Ollama's habits, from HTTP to a real model."""
+
+import json
+
+import pytest
+
+from tests.support.models import PROSE
+
+CHAT, GREEDY = "/v1/chat/completions", {"temperature": 0, "num_predict": 12}
+COUNTING = [{"role": "user", "content": "Count to ten."}, {"role": "assistant", "content": "1, 2, 3, 4,"}]
+
+
+def ollama(service, route, **body):
+    return service.http.post(f"/api/{route}", json={"stream": False, "options": GREEDY, **body}).json()
+
+
+def test_each_way_to_continue_a_reply_goes_on_from_its_end(text_service):
+    def answer(**body):
+        reply = text_service.http.post(CHAT, json={"messages": COUNTING, "temperature": 0, "max_tokens": 12, **body})
+        return reply.json()["choices"][0]["message"]["content"]
+
+    assert (rest := answer(continue_final_message=True)).startswith(" 5, 6")
+    assert rest == answer(add_generation_prompt=False) != answer()
+    assert rest == answer(messages=[COUNTING[0], {**COUNTING[1], "prefix": True}])
+    assert rest == ollama(text_service, "chat", messages=COUNTING)["message"]["content"]
+
+
+def test_the_streamed_pieces_of_a_call_join_to_the_unstreamed_call(text_service):
+    parameters = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
+    body = {
+        "messages": [{"role": "user", "content": "Save this note: buy milk, eggs and bread."}],
+        "tools": [{"type": "function", "function": {"name": name, "parameters": parameters}} for name in ("a", "save")],
+        "tool_choice": {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "a"}]},
+        "parallel_tool_calls": False,
+        "temperature": 0,
+        "max_tokens": 80,
+    }
+    [whole] = text_service.http.post(CHAT, json=body).json()["choices"][0]["message"]["tool_calls"]
+    chunks = map(json.loads, text_service.http.post(CHAT, json=body | {"stream": True}).text.split("data: ")[1:-1])
+    first, *rest = [call for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", ())]
+    assert first["function"]["name"] == whole["function"]["name"] == "a"
+    assert {(*one, *one["function"]) for one in rest} == {("index", "function", "arguments")}
+    assert "".join(one["function"]["arguments"] for one in (first, *rest)) == whole["function"]["arguments"]
+
+
+def test_a_level_of_thinking_is_a_hint_in_every_spelling(text_service):
+    for fields in ({"reasoning": {"effort": "high"}}, {"thinking": {"type": "enabled", "budget_tokens": 9}}):
+        reply = text_service.http.post(CHAT, json={"messages": COUNTING[:1], "max_tokens": 1, **fields}).json()
+        assert reply["vinotap"]["warnings"]
+    for fields in ({}, {"raw": True}):
+        assert ollama(text_service, "generate", prompt="Hi", think="high", **fields)["vinotap"]["warnings"]
+
+
+def test_a_long_chat_loses_its_oldest_messages(cramped_service):
+    long, short = ({"role": "user", "content": text} for text in (PROSE[:5000], "Count to ten."))
+    system, reply = {"role": "system", "content": "Be brief."}, {"role": "assistant", "content": "I see."}
+    cut = ollama(cramped_service, "chat", messages=[system, long, reply, short])
+    control = ollama(cramped_service, "chat", messages=[system, short])
+    assert (cut["vinotap"]["dropped_messages"], "dropped_messages" in control["vinotap"]) == (2, False)
+    assert (cut["message"], cut["prompt_eval_count"]) == (control["message"], control["prompt_eval_count"])
+    for body in ({"messages": [long, reply, short], "truncate": False}, {"messages": [long]}):
+        assert "maximum context length" in ollama(cramped_service, "chat", **body)["error"]
+
+
+def test_a_context_is_the_chat_so_far_without_what_was_dropped(cramped_service):
+    def generate(prompt, **fields):
+        return ollama(cramped_service, "generate", prompt=prompt, system="Be brief.", **fields)
+
+    first = generate("My name is Ann.")
+    said = zip(
+        ("system", "user", "assistant", "user"),
+        ("Be brief.", "My name is Ann.", first["response"], "Who?"),
+        strict=True,
+    )
+    chat = ollama(cramped_service, "chat", messages=[{"role": role, "content": text} for role, text in said])
+    second = generate("Who?", context=first["context"])
+    assert (second["response"], second["prompt_eval_count"]) == (chat["message"]["content"], chat["prompt_eval_count"])
+    crowded = generate(PROSE[:2000], context=generate(PROSE[2000:4000])["context"])
+    assert (crowded["vinotap"]["dropped_messages"], crowded["context"]) == (2, generate(PROSE[:2000])["context"])
+
+
+@pytest.mark.parametrize(("window", "repeats"), [(0, True), (1, True), (64, False), (-1, False)])
+def test_repeat_last_n_bounds_the_penalty(text_service, window, repeats):
+    options = {**GREEDY, "num_predict": 3, "repeat_penalty": 100, "repeat_last_n": window}
+    reply = ollama(text_service, "generate", prompt=" red green blue" * 6, raw=True, options=options)
+    assert (reply["response"] == " red green blue") == repeats
