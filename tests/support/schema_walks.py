@@ -27,7 +27,7 @@ class Walker:
         pieces = self.vocabulary.token_bytes
         self.compiler = GrammarCompiler(self.tokenizer, pieces, frozenset({END}), 64)
         self._short = np.array([token for token, text in enumerate(pieces) if re.fullmatch(rb"[!-~]", text)])
-        self._closers = np.array([pieces.index(text) for text in (b'"', b"]", b"}", b",")] + [END])
+        self._closers = np.array([END] + [pieces.index(text) for text in (b'"', b"]", b"}", b",")])
         self._zeros = np.zeros(len(pieces), np.float32)
 
     def grammar(self, schema):
@@ -38,14 +38,14 @@ class Walker:
         unique = UniqueItems.noted_in(grammar, pieces)
         return Guide(self.compiler.matcher(grammar), None, pieces, frozenset({END}), unique)
 
-    def walk(self, guide, random, limit=400):
+    def walk(self, guide, random, limit=1000):
         """The text of one answer, or None if it did not end. Closing marks get likelier as it grows."""
         guide, tokens = guide.fork(), []
         while len(tokens) < limit:
             token = guide.forced()
             masked = guide.mask(self._zeros) if token is None else None
             while token is None or (masked is not None and guide.strikes([token], masked)):
-                token = self._draw(masked, random, haste=0.25 + len(tokens) / 150)
+                token = self._draw(masked, random, haste=min(0.25 + len(tokens) / 150, 0.8))
             if token == END:
                 return b"".join(self.vocabulary[token] for token in tokens).decode()
             guide.accept(token)
@@ -66,7 +66,7 @@ class Walker:
         return True
 
     def _draw(self, masked, random, haste):
-        pools = [self._closers[[1, 2, 4]]] if random.random() < haste - 0.5 else []
+        pools = [self._closers[:-1]] if random.random() < 2 * haste - 1 else []  # without the comma
         pools += [self._closers] if random.random() < haste else []
         pools += [self._short] if random.random() < 0.7 else []
         for pool in pools:
