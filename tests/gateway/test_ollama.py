@@ -69,10 +69,12 @@ def test_roles_have_any_case_and_a_thought_joins_its_reply(send):
     assert (len(request.messages), "thinking" in last["vinotap"]["warnings"][0]) == (2, True)
 
 
-def test_a_last_reply_is_continued_unless_it_calls_a_tool(send):
+def test_a_last_reply_is_continued_where_that_can_be_done(send):
     begun, calls = {"role": "assistant", "content": "2, 3,"}, [{"function": {"name": "f"}}]
     chats = [HI], [HI, begun], [HI, {**begun, "tool_calls": calls}], [HI, {**begun, "content": ""}]
     assert [send("chat", messages=chat)[0].continue_final_message for chat in chats] == [False, True, False, False]
+    for fields in ({"format": "json"}, {"tool_choice": "required"}, {"messages": [begun]}):
+        assert not send("chat", **{"messages": [HI, begun], **fields})[0].continue_final_message
 
 
 def test_options(send):

@@ -154,8 +154,11 @@ class OllamaChatBody(OllamaBody, ToolFields):
         request.messages.extend(message.to_proto() for message in messages)
         request.MergeFrom(pb.GenerateRequest(truncate=self.truncate, **self.tool_fields()))
         # Ollama goes on from a last message of the assistant's. Front ends use that to continue a reply.
-        for last in messages[-1:]:
-            request.continue_final_message = last.role == "assistant" and bool(last.content) and not last.tool_calls
+        if len(messages) > 1 and (last := messages[-1]).role == "assistant" and last.content:
+            # A format or a required call holds for a whole answer, so those get a new one.
+            is_held = request.HasField("output_format") or request.tool_choice.name
+            is_held = is_held or request.tool_choice.mode == pb.TOOL_MODE_REQUIRED
+            request.continue_final_message = not (is_held or last.tool_calls or last.images)
         return request
 
 
