@@ -156,7 +156,7 @@ class OllamaChatBody(OllamaBody, ToolFields):
         # Ollama goes on from a last message of the assistant's. Front ends use that to continue a reply.
         if len(messages) > 1 and (last := messages[-1]).role == "assistant" and last.content:
             # A format or a required call holds for a whole answer, so those get a new one.
-            is_held = request.HasField("output_format") or request.tool_choice.name
+            is_held = request.HasField("output_format") or bool(request.tool_choice.name)
             is_held = is_held or request.tool_choice.mode == pb.TOOL_MODE_REQUIRED
             request.continue_final_message = not (is_held or last.tool_calls or last.images)
         return request
