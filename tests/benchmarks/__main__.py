@@ -7,6 +7,7 @@ from functools import partial
 from itertools import product
 
 from tests.benchmarks import (
+    agents,
     cache_groups,
     chart,
     deadlines,
@@ -27,9 +28,9 @@ from tests.benchmarks import (
     suggesting,
 )
 from tests.benchmarks.contenders import FOLDER
-from tests.benchmarks.field import GGUF_KINDS, ISA_LIMITS, LARGE_MODEL, Field, heading
+from tests.benchmarks.field import GGUF_KINDS, ISA_LIMITS, Field, heading
 from tests.benchmarks.race import LLAMA_CPP
-from tests.support.models import TEXT_MODEL
+from tests.support.models import LARGE_MODEL, TEXT_MODEL
 from tests.support.needs import ROOT
 
 RESULTS = FOLDER / "results.json"
@@ -56,6 +57,8 @@ OTHERS = {
     "smoothness": serving.smoothness,
     "scale": serving.ten_times,
     "grammar": grammars.against_free,
+    "tools": agents.tool_tasks,
+    "frameworks": agents.frameworks,
     "reading": reading.by_detail,
     "suggestion": suggesting.after_one_more_word,
     "entropy": entropy.speed,

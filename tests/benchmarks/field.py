@@ -12,7 +12,7 @@ from tests.support.models import TEXT_MODEL
 from tests.support.servers import Server
 from vinotap_service.models.store.preparation import weight_bytes
 
-LARGE_MODEL, DRAFT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", TEXT_MODEL
+DRAFT_MODEL = TEXT_MODEL
 GGUF_KINDS = {"int8": "Q8_0", "int4": "Q4_K_M"}
 ISA_LIMITS = {"native": {}, "avx2": {"ONEDNN_MAX_CPU_ISA": "AVX2", "OV_CPU_MAX_ISA": "AVX2"}}
 ON_OPENVINO = f"{OURS} on OpenVINO's kernels"

@@ -48,7 +48,8 @@ def walk(compiler, vocabulary, grammar, rng):
     while not ENDS & set(tokens[-1:]):
         logits = rng.random(len(vocabulary), np.float32)
         logits[[*closers, *ENDS]] += rng.random() < 0.4
-        if not due and vocabulary.decode(tokens[-12:]).endswith("<parameter=text>\n"):
+        assert len(tokens) < 500, vocabulary.decode(tokens)
+        if not due and "<parameter=text>\n" in (text := vocabulary.decode(tokens)) and "</parameter>" not in text:
             due = rng.choice([b'"a" <b>', b"1", b"\n"]) + b"\n</parameter>"  # which chance would never spell
         if due:
             logits[vocabulary.token_bytes.index(due[:1])] += 2

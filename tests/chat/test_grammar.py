@@ -6,9 +6,8 @@ import pytest
 
 from tests.support.tokenizers import byte_level, sentencepiece
 from vinotap_service.chat.formats import FORMATS
-from vinotap_service.chat.formats.calls import Place, Tool
+from vinotap_service.chat.formats.calls import Tool
 from vinotap_service.chat.grammar import CallRule, GrammarCompiler, OutputFormat, regex_grammar
-from vinotap_service.chat.reply.parser import ReplyParser, Syntax
 from vinotap_service.chat.tokenizer import Tokenizer
 from vinotap_service.chat.vocabulary import Vocabulary
 from vinotap_service.engine.guide import Guide
@@ -46,16 +45,9 @@ def tools():
 
 
 @pytest.mark.parametrize("syntax", FORMATS, ids=repr)
-def test_each_formats_parser_reads_what_its_grammar_writes(tools, syntax):
-    (compiler, vocabulary), rng = tools, np.random.default_rng(0)
-    rule = CallRule(syntax, (Tool("f", "", '{"properties": {"a": {"const": 1}}, "required": ["a"]}'),), True, False)
+def test_a_rule_for_calls_crosses_between_processes(syntax):
+    rule = CallRule(syntax, (Tool("f", "", "{}"),), True, False)
     assert {rule} == {pickle.loads(pickle.dumps(rule))}
-    guide, tokens = Guide(compiler.matcher(compiler.write(None, rule)), None, [], ENDS).fork(), []
-    while not ENDS & set(tokens[-1:]):
-        tokens.append(int(guide.mask(rng.normal(size=len(vocabulary)).astype(np.float32)).argmax()))
-        guide.accept(tokens[-1])
-    [piece] = ReplyParser(Syntax(calls=syntax)).push(vocabulary.decode(tokens[:-1]), "stop")
-    assert (piece.place, piece.name, piece.text) == (Place.CALL, "f", '{"a": 1}')
 
 
 def test_formats_of_different_classes_differ():

@@ -47,7 +47,7 @@ def test_stop_strings_cut_before_the_earliest_match_however_the_text_is_split():
             shown += "" if found.matched else found.push(text[start:end])
         shown += "" if found.matched else found.push("", last=True)
         earliest = min((text.index(stop) for stop in stops if stop in text), default=None)
-        assert (shown, found.matched) == (text[:earliest], earliest is not None)
+        assert (shown, bool(found.matched)) == (text[:earliest], earliest is not None)
 
 
 def test_a_reply_cut_at_any_token_has_only_whole_characters(backend, vocabulary):

@@ -52,8 +52,9 @@ def test_long_rope_follows_each_sequences_own_length(tiny, engine):
         ("gpt_oss", "int4"),
     ],
 )
-def test_experts_are_compressed_and_only_the_chosen_are_computed(tiny, name, weights):
-    runner = models.load(tiny(name, weights).export, engine="paged").runner
+@pytest.mark.parametrize("kernels", ["openvino", "native"])
+def test_experts_are_compressed_and_only_the_chosen_are_computed(tiny, name, weights, kernels):
+    runner = models.load(tiny(name, weights).export, engine="paged", kernels=kernels).runner
     operations = runner._programs[""].compiled.get_runtime_model().get_ops()
     experts = [node for node in operations if node.get_rt_info()["layerType"].astype(str) == "GatherMatmul"]
     assert experts

@@ -34,6 +34,7 @@ from vinotap_service.tasks.processor import Processor
 from vinotap_service.worker import main as worker
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GPT2_MODEL = "distilbert/distilgpt2"
 

@@ -57,10 +57,8 @@ def test_required_calls_may_be_several_unless_that_is_turned_off(api):
 
 def test_a_thought_is_closed_at_its_budget_and_the_format_applies_after_it(api):
     if api.server.family in ("lfm2", "llava"):
-        assert (
-            api.refusal(HI, reasoning_effort="low").code == api.refusal(HI, enable_thinking=True).code == "unsupported"
-        )
-        assert api.ask(HI, reasoning_effort="minimal").reasoning_tokens == 0
+        assert api.refusal(HI, enable_thinking=True).code == "unsupported"
+        assert api.ask(HI, reasoning_effort="low").reasoning_tokens == 0
         return
     for effort, budget in (("low", 4), ("high", 16)):
         whole, streamed = (

@@ -31,6 +31,7 @@ _LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=200_000)
 class OutputFormat:
     kind: Literal["json_schema", "regex", "choice"]
     value: str | tuple[str, ...]
+    opening: tuple[str, ...] = ()  # tags that the model writes before any answer
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +71,7 @@ class GrammarCompiler:
         if calls:
             rules["calls"] = self._call_rules(calls, free_text=not (output or calls.required))
         if output and not (calls and calls.required):
-            rules["output"] = f"output: {self._output_rule(output)}"
+            rules["output"] = " ".join(["output:", *map(self._tag, output.opening), self._output_rule(output)])
         text = "\n".join([f"start: {' | '.join(rules)}", *rules.values()])
         self.matcher(text, keep=False)
         return text
@@ -113,14 +114,14 @@ class GrammarCompiler:
         if not isinstance(output.value, str):
             if not output.value:
                 raise invalid("output_format", "has no choices")
-            return " | ".join(map(literal, output.value))
+            return f"({' | '.join(map(literal, output.value))})"
         if output.kind == "regex":
             return _regex(output.value)
         try:
             simple, places = watched(read_object(output.value, "output_format", self._max_depth))
         except SchemaError as error:
             raise _unenforceable("output_format", error) from None
-        return simple_json_rule(simple) + unique_items.note(places)
+        return simple_json_rule(simple) + unique_items.note(places, "".join(output.opening))
 
     def _tag(self, text: str) -> str:
         [first, *rest] = self._tokenizer.encode_continuation(text)

@@ -64,6 +64,7 @@ class Renderer:
         self.no_tools: list[Any] | None = None
         self.nests_results = False  # Gemma 4 wants them in the message of their calls
         self.schema_style: SchemaStyle = "as written"
+        self.any_type = "any"
         self._source = source
         self._special_tokens = special_tokens
         self._max_json_depth = max_json_depth
@@ -79,7 +80,9 @@ class Renderer:
         context["add_generation_prompt"] = open_reply
         try:
             for function in (tool["function"] for tool in tools):
-                function["parameters"] = restyled(function["parameters"], self.schema_style, self._disguise)
+                function["parameters"] = restyled(
+                    function["parameters"], self.schema_style, self._disguise, self.any_type
+                )
             return compile_template(self._source).render({**context, **self._special_tokens, **variables})
         except Exception as error:  # a template is a program, and may raise anything
             message = f"The model's chat template refused the messages: {self._unescape(gist(error))}."

@@ -69,6 +69,9 @@ def adapt(renderer: Renderer, sees: bool) -> None:
     renderer.takes_text_parts = PROBE in parts and "'text'" not in parts.replace('"', "'")
     renderer.nests_results = True
     renderer.nests_results = "response:lookup" in attempt(renderer, [QUESTION, CALL, RESULT], tools=TOOLS)
+    renderer.schema_style = "flat"
+    if not attempt(renderer, [QUESTION], tools=[Tool("lookup", "", '{"properties": {"untyped": {}}}')]):
+        renderer.any_type = ""  # Hermes's template recurses without end on the name of a type that it does not know
     for renderer.schema_style in get_args(SchemaStyle):
         text = attempt(renderer, [QUESTION], tools=[Tool("lookup", "", json.dumps(_NESTED))])
         if text.count(PROBE) >= _PLACES:

@@ -14,10 +14,11 @@ _SKIPPED = {"title", "$schema", "$id", "$comment", *DEFINITIONS}
 _REPEATED_NODES = 2000  # references to references can make a schema grow without end
 
 
-def restyled(schema: Schema, style: SchemaStyle, disguise: Callable[[str], str]) -> Schema:
+def restyled(schema: Schema, style: SchemaStyle, disguise: Callable[[str], str], any_type: str) -> Schema:
+    """`any_type` is the type that is given to a schema without one."""
     if style == "as written":
         return schema
-    flat = _Flattener(schema, disguise).flatten(schema, ("#",)) | {"type": "object"}
+    flat = _Flattener(schema, disguise, any_type).flatten(schema, ("#",)) | {"type": "object"}
     for parameter in properties_of(flat).values() if style == "spelled out" else ():
         if nested := {key: parameter[key] for key in ("properties", "required", "items") if parameter.get(key)}:
             _describe(parameter, nested)
@@ -25,8 +26,8 @@ def restyled(schema: Schema, style: SchemaStyle, disguise: Callable[[str], str])
 
 
 class _Flattener:
-    def __init__(self, root: Schema, disguise: Callable[[str], str]) -> None:
-        self._root, self._disguise = root, disguise
+    def __init__(self, root: Schema, disguise: Callable[[str], str], any_type: str) -> None:
+        self._root, self._disguise, self._any_type = root, disguise, any_type
         self._nodes, self._shown = 0, set[str]()
 
     def flatten(self, schema: Any, around: tuple[str, ...]) -> Schema:
@@ -44,7 +45,7 @@ class _Flattener:
                 return self._flatten_union(own.pop(key), key, own, around)
         if "const" in own:
             own["enum"] = [own.pop("const")]
-        types = sorted(types_of([own]) - {"null"}) or ["object" if "properties" in own else "any"]
+        types = sorted(types_of([own]) - {"null"}) or ["object" if "properties" in own else self._any_type]
         flat: Schema = {"type": types[0], "description": str(own.pop("description", ""))}
         flat |= {"nullable": True} if own.pop("nullable", False) or "null" in types_of([own]) else {}
         own.pop("type", None)

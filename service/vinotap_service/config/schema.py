@@ -95,13 +95,15 @@ class Operation:
 @dataclass(frozen=True)
 class StoreOptions:
     data_dir: v.File = setting(
-        _user_folder("XDG_DATA_HOME", "~/.local/share"), "FOLDER", "Where conversations are kept; follows XDG_DATA_HOME"
+        _user_folder("XDG_DATA_HOME", "~/.local/share"),
+        "FOLDER",
+        "Where conversations and responses are kept; follows XDG_DATA_HOME",
     )
     store: v.StoreUrl | None = setting(None, "URL", "A Redis or Valkey URL to use instead", secret=True)
     conversation_ttl: v.Duration = setting(
-        7 * 86400, "TIME", "The idle time after which one expires, such as 90m or 7d"
+        7 * 86400, "TIME", "The idle time after which a conversation or response expires, such as 90m or 7d"
     )
-    store_mb: v.Count = setting(1024, "MIB", "The size of all stored turns")
+    store_mb: v.Count = setting(1024, "MIB", "The size of all stored turns and responses")
 
 
 @dataclass(frozen=True)

@@ -25,21 +25,22 @@ class _Open(NamedTuple):
     texts: tuple[bytes, ...] = ()  # the same, as they were written
 
 
-def note(places: list[dict[str, Any]]) -> str:
-    """A comment for the end of a grammar, which carries the places to the worker.
+def note(places: list[dict[str, Any]], opening: str) -> str:
+    """A comment for the end of a grammar, which carries the places to the worker. `opening` precedes the JSON.
 
     The first place is the whole answer. Each gives the numbers of the places of its `items`, of its `properties` by
     name, and of `others` than those. `unique` lists the types there whose items must differ: those of an "object"
     are its names, which `minProperties` counts.
     """
-    return f"\n{_NOTE}{json.dumps(places)}" if places else ""
+    return f"\n{_NOTE}{json.dumps([places, opening])}" if places else ""
 
 
 class UniqueItems:
     """Immutable, so that sequences can share it."""
 
-    def __init__(self, places: list[dict[str, Any]], token_bytes: list[bytes]) -> None:
+    def __init__(self, places: list[dict[str, Any]], opening: str, token_bytes: list[bytes]) -> None:
         self._places = places
+        self._opening = opening.encode()  # what is left of it
         self._token_bytes = token_bytes
         self._byte_tokens = {text[0]: token for token, text in enumerate(token_bytes) if len(text) == 1}
         self._text = b""  # without the blanks between values
@@ -49,12 +50,17 @@ class UniqueItems:
     @classmethod
     def noted_in(cls, grammar: str, token_bytes: list[bytes]) -> Self | None:
         last = grammar.rpartition("\n")[2]
-        return cls(json.loads(last.removeprefix(_NOTE)), token_bytes) if last.startswith(_NOTE) else None
+        if not last.startswith(_NOTE):
+            return None
+        places, opening = json.loads(last.removeprefix(_NOTE))
+        return cls(places, opening, token_bytes)
 
     def after(self, token: int) -> Self:
         following = copy.copy(self)
         for byte in self._token_bytes[token]:
-            if not following._ended:
+            if following._opening[:1] == bytes([byte]):
+                following._opening = following._opening[1:]
+            elif not following._ended:
                 following._read(byte)
         return following
 

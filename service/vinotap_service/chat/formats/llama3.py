@@ -9,6 +9,8 @@ from vinotap_service.chat.formats.calls import Tool
 from vinotap_service.chat.formats.json_calls import read_call
 from vinotap_service.chat.formats.scanner import BLANKS, NoCallError, Reading, Scanner
 
+_ANSWER = r"ANSWER: /\s*[^{\s](.|\n)*/ & ~/\s*<\|python_tag\|>(.|\n)*/"
+
 
 class Llama3Format(BlockFormat):
     """The opening tag is optional, so only the name of a tool tells a call from an answer in JSON."""
@@ -40,5 +42,5 @@ class Llama3Format(BlockFormat):
 
     def grammar(self, schemas: Schemas, several: bool, free_text: bool, tag: Rewrite) -> str:
         # The model makes one call at a time. Beside an output format, only the tag tells the two apart.
-        calls = rf"{tag(self.opening)}? call | /\s*[^{{\s](.|\n)*/" if free_text else f"{tag(self.opening)} call"
-        return f"calls: {calls}\n{self.any_call(schemas, tag)}"
+        calls = f"{tag(self.opening)}? call | ANSWER" if free_text else f"{tag(self.opening)} call"
+        return f"calls: {calls}\n{_ANSWER}\n{self.any_call(schemas, tag)}"

@@ -5,8 +5,6 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from llguidance import LLMatcher
-
 # llguidance's errors that speak of its own workings, and what they mean to a caller.
 _CAUSES = {
     "lookarounds": r"\b is not supported, nor are ^ and $ in the middle of a regular expression",
@@ -17,6 +15,8 @@ _CAUSES = {
 
 def complaint(schema: dict[str, Any]) -> str:
     """Why llguidance cannot compile a schema. Empty if it can."""
+    from llguidance import LLMatcher  # here, since helpers that only render templates import this file too
+
     failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: %json {json.dumps(schema)}")
     return cause_in(messages[0]) if failed else ""
 

@@ -42,7 +42,7 @@ def download_model(options: ModelOptions, target: Path, report: Report, vet: Vet
         hub.download(repository, commit, [_IR_WEIGHTS])
         wholeness.require_whole_ir(source)
         for file in source.files(*SMALL_FILES, "openvino_*model.*"):
-            _link(file, target / file.name)
+            _link(file, source.place_of(file, target))
         source.save_license(target)
         return note(target / ORIGIN, Origin(options.model, READY_IR, options.revision or "main"))
     shards = set(source.read_json("model.safetensors.index.json").get("weight_map", {}).values())

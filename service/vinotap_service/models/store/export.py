@@ -34,7 +34,7 @@ def export(source: ModelFolder, target: Path, scratch: Path, weights: str, stage
     # Copy the originals, since the exporter alters them. Its config.json is kept, because it spells out defaults.
     for file in source.files(*SMALL_FILES):
         if not file.name.endswith(".index.json"):
-            shutil.copyfile(file, target / file.name)
+            shutil.copyfile(file, source.place_of(file, target))
     shutil.copyfile(scratch / "config.json", target / "config.json")
     stage("checking the export")
     check.run(target, scratch)

@@ -15,6 +15,7 @@ from vinotap_service.resources import MIB
 log = logging.getLogger(__name__)
 
 _RECORD = "record.json"
+_RECORD_VERSION = 2  # raise it when `_describe` gives something else for the same files
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +64,7 @@ def read_tokenizer(folder: ModelFolder, cache_dir: Path) -> TokenizerSpec:
     """Imports transformers only the first time."""
     stamps = [(file.name, *stamp(file)) for file in folder.files(*SMALL_FILES)]
     identity = str(folder.path), stamps, folder.trusted, version("transformers"), version("tokenizers")
-    entry = cache_dir / "tokenizers" / entry_name(folder.name, *identity)
+    entry = cache_dir / "tokenizers" / entry_name(folder.name, *identity, _RECORD_VERSION)
 
     def write(target: Path) -> None:
         (target / _RECORD).write_text(json.dumps(asdict(_describe(folder))))

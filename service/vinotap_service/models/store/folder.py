@@ -10,7 +10,8 @@ from typing import Any
 from vinotap_service.errors import StartupError, gist
 
 # All but the weights: configurations, tokenizers, chat templates, and code, which runs only if it is trusted.
-SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "*.model", "*.py")
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+SMALL_FILES = ("*.json", "*.jinja", TOOL_TEMPLATE, "merges.txt", "*.model", "*.py")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _LICENSE_TEXTS = ("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "COPYING*")
 _MODEL_CARD = "README.md"
@@ -58,6 +59,11 @@ class ModelFolder:
     def files(self, *patterns: str) -> list[Path]:
         return sorted({path for pattern in patterns for path in self.path.glob(pattern) if path.is_file()})
 
+    def place_of(self, file: Path, target: Path) -> Path:
+        """Where one of its files goes in a copy of the folder. Makes the subfolder."""
+        (place := target / file.relative_to(self.path)).parent.mkdir(exist_ok=True)
+        return place
+
     @property
     def is_exported(self) -> bool:
         return bool(self.files("openvino_*model.xml"))
@@ -100,7 +106,13 @@ class ModelFolder:
         template = self.read_json("chat_template.json").get("chat_template")
         if template is None or (self.path / "chat_template.jinja").exists():
             template = self.tokenizer.chat_template
-        return template.get("default") if isinstance(template, dict) else template
+        if not isinstance(template, dict):
+            return template
+        if "default" not in template or "tool_use" not in template:
+            return template.get("default") or template.get("tool_use")
+        # Hermes and Command R have a second template for chats with tools. Jinja drops a template's last newline.
+        with_tools, plain = (template[name].removesuffix("\n") for name in ("tool_use", "default"))
+        return f"{{% if tools %}}\n{with_tools}{{% else %}}\n{plain}{{% endif %}}"
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:

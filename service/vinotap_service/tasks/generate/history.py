@@ -14,7 +14,17 @@ from weakref import WeakValueDictionary
 
 from vinotap_service.chat.formats.calls import ToolCall
 from vinotap_service.chat.messages import Message
-from vinotap_service.chat.reply.events import Called, ChoiceEnd, Done, Event, Reasoning, StoredTurn, Text, Usage
+from vinotap_service.chat.reply.events import (
+    Called,
+    CallPiece,
+    ChoiceEnd,
+    Done,
+    Event,
+    Reasoning,
+    StoredTurn,
+    Text,
+    Usage,
+)
 from vinotap_service.conversations import records, store
 from vinotap_service.conversations.records import Turn
 from vinotap_service.conversations.store import Head, Key, Store
@@ -136,7 +146,11 @@ def replay(turn: Turn, conversation_id: str, meter: Meter) -> list[Event]:
     texts = [Reasoning(0, reply.reasoning, []), Text(0, "".join(map(str, reply.content)), [])]
     return [
         *(text for text in texts if text.text),
-        *(Called(0, call) for call in reply.tool_calls),
+        *(
+            event
+            for index, call in enumerate(reply.tool_calls)
+            for event in (CallPiece(0, index, call.id, call.name, call.arguments), Called(0, call))
+        ),
         ChoiceEnd(0, finish),
         Done(replace(usage, cached_tokens=usage.prompt_tokens), meter.timing(), stored),
     ]

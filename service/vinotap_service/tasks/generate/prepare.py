@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
-from vinotap_service.chat.grammar import CallRule
+from vinotap_service.chat.grammar import CallRule, OutputFormat
 from vinotap_service.chat.messages import Chat, Message
 from vinotap_service.chat.reply.choice import Style
 from vinotap_service.chat.reply.parser import Syntax
@@ -44,7 +44,7 @@ async def prepare(resolved: Resolved, model: ServedModel) -> Prepared:
     if calls or output.format:
         if output.ignore_eos:
             raise invalid("ignore_eos", "cannot be combined with a format or enforced tools, which end the reply")
-        grammar = await processor.grammar(output.format, calls)
+        grammar = await processor.grammar(_output_rule(resolved, processor), calls)
     try:
         prediction = (
             await processor.plain_tokens(output.prediction, model.card.context_length) if output.prediction else []
@@ -179,6 +179,13 @@ def _require_usable(prompt: Prompt, field: str, model: ServedModel) -> Prompt:
         raise invalid(field, "is empty, and this model needs at least one token to go on from")
     model.require_tokens(field, prompt.tokens)
     return prompt
+
+
+def _output_rule(resolved: Resolved, processor: Processor) -> OutputFormat | None:
+    output, template = resolved.request.output.format, processor.template
+    return (
+        replace(output, opening=template.calls.answer_opening) if output and template and resolved.messages else output
+    )
 
 
 def _call_rule(resolved: Resolved, processor: Processor) -> CallRule | None:

@@ -44,7 +44,7 @@ class Patterns:
 
     def match(self, node: ov.Node) -> Match | None:
         patterns = self._by_type.get(node.get_type_name())
-        if not patterns or not self.row_shape(node.output(0)):
+        if not patterns or not self.row_shape(node.output(0)) or _feeds_experts(node):
             return None
         return next(filter(None, (pattern(node) for pattern in patterns)), None)
 
@@ -212,3 +212,15 @@ def _is_foldable(node: ov.Node, depth: int) -> bool:
     if (kind := node.get_type_name()) == "Constant":
         return True
     return depth > 0 and kind in _FOLDED and all(_is_foldable(one.get_node(), depth - 1) for one in node.input_values())
+
+
+def _feeds_experts(node: ov.Node) -> bool:
+    """Whether it is the Reshape before the experts' Tile, or its source.
+
+    After a native node that Reshape does nothing and is removed. OpenVINO then fails to find gpt-oss's experts, and
+    computes them all for every token.
+    """
+    readers = (target.get_node() for target in node.output(0).get_target_inputs())
+    return any(
+        one.get_type_name() == "Tile" or (one.get_type_name() == "Reshape" and _feeds_experts(one)) for one in readers
+    )

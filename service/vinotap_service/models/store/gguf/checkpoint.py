@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vinotap_service.errors import StartupError, gist
+from vinotap_service.models.store.folder import TOOL_TEMPLATE
 from vinotap_service.models.store.gguf.config import ROPE_DIVISORS, config_of
 from vinotap_service.models.store.gguf.reader import GgufModel
 from vinotap_service.models.store.gguf.tokenizer import end_tokens, special_tokens, tokenizer_of
@@ -41,10 +42,12 @@ def write_small_files(model: GgufModel, folder: Path) -> None:
         # This class takes tokenizer.json as it is. A model's own class would put in its own pre-tokenizer.
         "tokenizer_config.json": json.dumps({"tokenizer_class": "TokenizersBackend", **special_tokens(model)}),
         "chat_template.jinja": model.metadata.get("tokenizer.chat_template"),
+        TOOL_TEMPLATE: model.metadata.get("tokenizer.chat_template.tool_use"),
         "LICENSE": str(model.metadata.get("general.license.name") or model.metadata.get("general.license", "")),
     }
     for name, text in files.items():
         if text:
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_text(text, encoding="utf-8")
 
 
