@@ -1,5 +1,6 @@
 """How often a tool loop ends with the right answer, here and with transformers' `generate`."""
 
+import itertools
 import json
 import re
 from collections import Counter
@@ -17,6 +18,7 @@ from tests.support.servers import Server
 from tests.support.tool_tasks import TASKS, TOOLS, Rivers
 
 MOST_STEPS, MOST_TOKENS = 4, 100
+_SEEDS = itertools.count()
 _FUNCTIONS = {tool.__name__: tool for tool in TOOLS}
 
 
@@ -46,10 +48,17 @@ def outcome(task, reply):
 
 
 def through(server, **options):
+    """Each request has a seed of its own. One seed for all would repeat the first draw, which decides whether to call."""
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
 
     def reply(messages, tools):
-        request = {"model": "any", "messages": messages, "tools": tools, "max_tokens": MOST_TOKENS}
+        request = {
+            "model": "any",
+            "messages": messages,
+            "tools": tools,
+            "max_tokens": MOST_TOKENS,
+            "seed": next(_SEEDS),
+        }
         return client.chat.completions.create(**request, **options).choices[0].message.model_dump(exclude_none=True)
 
     return reply
@@ -85,8 +94,8 @@ def tool_tasks(rounds):
     section(f"{LARGE_MODEL}: {len(TASKS)} tasks that need a tool")
     with Server(LARGE_MODEL) as server:
         tally("greedy", [outcome(task, through(server.ready(), temperature=0)) for task in TASKS])
-        for seed in range(rounds):
-            tally(f"default sampling, seed {seed}", [outcome(task, through(server, seed=seed)) for task in TASKS])
+        for label, options in (("default sampling", {}), ("temperature 1", {"temperature": 1})):
+            tally(label, [outcome(task, through(server, **options)) for task in TASKS for _ in range(rounds)])
     reply = with_transformers()
     tally("transformers, with the model's own template", [outcome(task, reply) for task in TASKS])
 

@@ -4,6 +4,7 @@ import random
 import pytest
 
 from tests.support import templates
+from tests.support.models import TEXT_MODEL, checkpoint
 from tests.support.tokenizers import byte_level, sentencepiece
 from vinotap_service.chat.formats.calls import Tool, ToolCall
 from vinotap_service.chat.messages import Chat, Message
@@ -181,3 +182,9 @@ def test_results_without_ids_are_paired_with_their_calls(tokenizer):
 def test_a_reply_is_opened_even_if_the_template_forgets_to(tokenizer):
     source = EVERY_ROLE + "{% if add_generation_prompt and messages[-1].role == 'user' %}[assistant]{% endif %}"
     assert render(source, tokenizer, [Message("assistant", ("Hi",))]).endswith("Hi<|im_end|>[assistant]")
+
+
+@pytest.mark.parametrize(("parameters", "name"), [(1_711_000_000, "SmolLm2Format"), (362_000_000, "GenericFormat")])
+def test_only_the_largest_smollm2_has_a_format_of_its_own(parameters, name):
+    source = json.loads((checkpoint(TEXT_MODEL) / "tokenizer_config.json").read_text())["chat_template"]
+    assert type(ChatTemplate(source, {}, Tokenizer(byte_level()), False, 64, parameters).calls).__name__ == name

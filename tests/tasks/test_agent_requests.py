@@ -38,7 +38,7 @@ def test_a_name_with_a_slash_comes_back_as_it_was_sent(text):
 def test_the_pieces_of_a_long_call_come_before_the_whole(text_service):
     note = vinotap.tool(**tool("save", text={"type": "string", "minLength": 80, "maxLength": 90})["function"])
     options = {"tools": [note], "tool_choice": {"name": "save"}, "temperature": 0, "max_tokens": 150}
-    for _ in ("written", "repeated from the store"):
+    for is_repeated in (False, True):  # the second time, the turn comes from the store
         events = text_service.client.generate(
             [vinotap.user(PROSE[:200])], **options, conversation_id="long", turn_id="1"
         )
@@ -46,7 +46,7 @@ def test_the_pieces_of_a_long_call_come_before_the_whole(text_service):
         first = pieces[0].tool_call_piece
         assert (first.id, first.name) == (last.tool_call.id, "save")
         assert "".join(one.tool_call_piece.arguments for one in pieces) == last.tool_call.arguments
-        assert len(pieces) > 8 if _ == "written" else len(pieces) == 1
+        assert len(pieces) == 1 if is_repeated else len(pieces) > 8
 
 
 @pytest.mark.parametrize("max_tokens", [2, 10, 22])
@@ -73,9 +73,8 @@ def test_a_model_that_may_not_call_writes_no_tags(text):
 def test_a_hint_is_passed_over_with_a_warning_and_a_demand_is_refused(text_service):
     ask, chat = text_service.client.generate_unary, [to_proto(QUESTION)]
     assert not ask(chat, max_tokens=1).warnings
-    for field, value in (("reasoning_effort", "REASONING_EFFORT_MEDIUM"), ("thinking_budget", 8)):
-        [warning] = ask(chat, max_tokens=1, **{field: value}).warnings
-        assert field in warning
+    [warning] = ask(chat, max_tokens=1, reasoning_effort="REASONING_EFFORT_MEDIUM").warnings
+    assert "reasoning_effort was passed over" in warning
     assert error_of(ask, chat, enable_thinking=True).reason == "UNSUPPORTED"
 
 

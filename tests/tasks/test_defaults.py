@@ -4,7 +4,7 @@ from vinotap.v1.error_pb2 import ErrorReason
 from vinotap_service.config.schema import SamplingOptions
 from vinotap_service.engine.sampling import Sampling
 from vinotap_service.errors import Reason
-from vinotap_service.tasks.generate.defaults import from_generation_config, layered, to_sampling
+from vinotap_service.tasks.generate.defaults import for_request, from_generation_config, layered, to_sampling
 
 
 def resolve(request, flags, model):
@@ -37,6 +37,15 @@ def test_with_nothing_set_it_samples_at_temperature_one_without_end():
 )
 def test_do_sample_and_temperature(asked, flags, model, temperature):
     assert to_sampling(resolve(asked, flags, model), {}, None).temperature == temperature
+
+
+@pytest.mark.parametrize(
+    ("asked", "defaults", "temperature"),
+    [({}, {}, 0.2), ({"temperature": 1}, {}, 1), ({}, {"temperature": 0.7}, 0.7), ({}, {"do_sample": False}, 0)],
+)
+def test_tools_lower_only_a_temperature_that_nobody_set(asked, defaults, temperature):
+    options = for_request(SamplingOptions(**asked), SamplingOptions(**defaults), has_tools=True)
+    assert to_sampling(options, {}, None).temperature == temperature
 
 
 def test_a_bad_value_in_the_generation_config_is_reported_and_left_out(caplog):

@@ -14,7 +14,6 @@ from tests.support.messages_api import ask, billed, check, sdk_of
 from tests.support.models import PROSE, TEXT_MODEL
 from tests.support.pictures import NUMBER_QUESTION, number_png
 from tests.support.servers import Handler, http_server
-from vinotap.v1.generation_pb2 import TokenizeRequest
 
 CAPITAL = "What is the capital of France?"
 QUESTION = {"role": "user", "content": "What is the weather in Paris?"}
@@ -217,9 +216,6 @@ def test_count_tokens_equals_what_is_billed(sdk, thinker, messages, options):
         assert_counted_as_billed(client, messages, **options)
 
 
-@pytest.mark.xfail(
-    "output_format" not in TokenizeRequest.DESCRIPTOR.fields_by_name, reason="Tokenize takes no format", strict=True
-)
 def test_count_tokens_includes_the_tag_that_opens_a_thought_before_a_format(thinker):
     format_ = {"type": "json_schema", "schema": FLAG}
     assert_counted_as_billed(thinker, [QUESTION], output_config={"format": format_, "effort": "low"})

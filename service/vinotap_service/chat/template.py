@@ -20,14 +20,21 @@ if TYPE_CHECKING:  # helper processes render templates without loading the token
 
 class ChatTemplate:
     def __init__(
-        self, source: str, special_tokens: dict[str, Any], tokenizer: "Tokenizer", sees: bool, max_json_depth: int
+        self,
+        source: str,
+        special_tokens: dict[str, Any],
+        tokenizer: "Tokenizer",
+        sees: bool,
+        max_json_depth: int,
+        parameters: int = 0,
     ) -> None:
         self.source = source
         self._renderer = renderer = Renderer(source, special_tokens, tokenizer.escaper, max_json_depth)
         adapt(renderer, sees)
         text = partial(attempt, renderer)
 
-        clues = Clues(text([QUESTION, CALL, RESULT], tools=TOOLS) or text([QUESTION], tools=TOOLS), tokenizer.is_token)
+        sample = text([QUESTION, CALL, RESULT], tools=TOOLS) or text([QUESTION], tools=TOOLS)
+        clues = Clues(sample, tokenizer.is_token, parameters)
         shows_tools = PROBE in text([QUESTION], tools=[Tool(PROBE)])
         self.calls = next(one for one in FORMATS if (shows_tools or one.tool_prompt) and one.recognises(clues))
         self.knows_tools = not self.calls.tool_prompt

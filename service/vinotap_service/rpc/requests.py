@@ -66,7 +66,10 @@ def read_tokenize(request: generation_pb2.TokenizeRequest, limits: Limits) -> Re
     _require_one_input(bool(request.messages), request.HasField("prompt"))
     require_counts(request, limits)
     prompts = [] if request.messages else [RawPrompt(request.prompt)]
-    return Request(_messages(request.messages), prompts, tool_use=_tool_use(request), templating=_templating(request))
+    output, tool_use = Output(format=_output_format(request.output_format)), _tool_use(request)
+    return Request(
+        _messages(request.messages), prompts, output=output, tool_use=tool_use, templating=_templating(request)
+    )
 
 
 def given(message: Any) -> dict[str, Any]:

@@ -52,7 +52,9 @@ class Processor:
         self.template, handover, self._images, self._renderer = None, None, None, None
         if spec.chat_template:
             sees = facts.image_tokens is not None
-            self.template = ChatTemplate(spec.chat_template, spec.special_tokens, self.tokenizer, sees, depth)
+            self.template = ChatTemplate(
+                spec.chat_template, spec.special_tokens, self.tokenizer, sees, depth, facts.parameters
+            )
             self._renderer = Remote(helpers.templates, partial(copy.copy, self.template))
             handover = self.template.calls.handover and backend.token_to_id(self.template.calls.handover)
         self.end_tokens = frozenset([*spec.end_tokens, *([handover] if handover else [])])

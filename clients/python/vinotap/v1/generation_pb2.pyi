@@ -1190,6 +1190,7 @@ class TokenizeRequest(_message.Message):
     TOOL_CHOICE_FIELD_NUMBER: _builtins.int
     REASONING_EFFORT_FIELD_NUMBER: _builtins.int
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
+    OUTPUT_FORMAT_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """Raw text, which may hold control tokens."""
     enable_thinking: _builtins.bool
@@ -1216,6 +1217,10 @@ class TokenizeRequest(_message.Message):
     def tool_choice(self) -> Global___ToolChoice:
         """As in GenerateRequest."""
 
+    @_builtins.property
+    def output_format(self) -> Global___OutputFormat:
+        """As in GenerateRequest. With a format, the prompt of a model that thinks opens the thought."""
+
     def __init__(
         self,
         *,
@@ -1228,10 +1233,11 @@ class TokenizeRequest(_message.Message):
         tool_choice: Global___ToolChoice | None = ...,
         reasoning_effort: Global___ReasoningEffort.ValueType = ...,
         continue_final_message: _builtins.bool = ...,
+        output_format: Global___OutputFormat | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_enable_thinking", b"_enable_thinking", "_prompt", b"_prompt", "chat_template_kwargs", b"chat_template_kwargs", "enable_thinking", b"enable_thinking", "prompt", b"prompt", "tool_choice", b"tool_choice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_enable_thinking", b"_enable_thinking", "_prompt", b"_prompt", "chat_template_kwargs", b"chat_template_kwargs", "enable_thinking", b"enable_thinking", "output_format", b"output_format", "prompt", b"prompt", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_enable_thinking", b"_enable_thinking", "_prompt", b"_prompt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "enable_thinking", b"enable_thinking", "messages", b"messages", "model", b"model", "prompt", b"prompt", "reasoning_effort", b"reasoning_effort", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_enable_thinking", b"_enable_thinking", "_prompt", b"_prompt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "enable_thinking", b"enable_thinking", "messages", b"messages", "model", b"model", "output_format", b"output_format", "prompt", b"prompt", "reasoning_effort", b"reasoning_effort", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__enable_thinking: _TypeAlias = _typing.Literal["enable_thinking"]  # noqa: Y015
     _WhichOneofArgType__enable_thinking: _TypeAlias = _typing.Literal["_enable_thinking", b"_enable_thinking"]  # noqa: Y015

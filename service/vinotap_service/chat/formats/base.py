@@ -17,6 +17,7 @@ Schemas = list[tuple[Tool, dict[str, Any]]]
 class Clues(NamedTuple):
     sample: str  # what the template renders for a chat with a call of the tool "lookup", or as much as it takes of that
     is_token: Callable[[str], bool]
+    parameters: int  # of the model; 0 if unknown
 
 
 @dataclass(frozen=True)

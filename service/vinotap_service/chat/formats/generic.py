@@ -5,6 +5,9 @@ from typing import ClassVar
 from vinotap_service.chat.formats.base import Clues
 from vinotap_service.chat.formats.blocks import BlockFormat
 
+# Without it, a small model calls again after every result. Its wording matters: see the benchmark `tools`.
+AFTER_RESULT = "Answer my question in plain words, using this result."
+
 
 class GenericFormat(BlockFormat):
     opening, closing = "<tool_call>", "</tool_call>"
@@ -18,10 +21,7 @@ To call a tool, write its name and its arguments like this, and then wait for th
 {{"name": "tool_name", "arguments": {{"argument_name": "value"}}}}
 </tool_call>"""
     # A small model follows only the instructions that it read last.
-    reminders: ClassVar = {
-        "user": "Reply with a <tool_call> if a tool fits.",
-        "tool": "Use this result to answer my question in plain text.",
-    }
+    reminders: ClassVar = {"user": "Reply with a <tool_call> if a tool fits.", "tool": AFTER_RESULT}
 
     def recognises(self, clues: Clues) -> bool:
         return True

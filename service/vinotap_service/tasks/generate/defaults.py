@@ -12,6 +12,9 @@ from vinotap_service.engine.sampling import Sampling
 
 log = logging.getLogger(__name__)
 
+# One unlikely token spoils a call, and agent frameworks send no temperature.
+_WITH_TOOLS = SamplingOptions(temperature=0.2)
+
 
 def given(options: SamplingOptions | EntropyOptions) -> dict[str, Any]:
     return {name: value for name, value in vars(options).items() if value is not None}
@@ -25,6 +28,11 @@ def layered(upper: SamplingOptions, lower: SamplingOptions) -> SamplingOptions:
     if upper.do_sample and upper.temperature is None and lower.temperature == 0:
         del merged["temperature"]
     return SamplingOptions(**merged)
+
+
+def for_request(asked: SamplingOptions, defaults: SamplingOptions, has_tools: bool) -> SamplingOptions:
+    options = layered(asked, defaults)
+    return layered(options, _WITH_TOOLS) if has_tools else options
 
 
 def to_sampling(options: SamplingOptions, logit_bias: Mapping[int, float], seed: int | None) -> Sampling:

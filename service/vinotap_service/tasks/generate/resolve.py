@@ -11,7 +11,7 @@ from vinotap_service.engine.decoding.lookahead import LookaheadParams
 from vinotap_service.errors import invalid
 from vinotap_service.models.capabilities import Capability
 from vinotap_service.models.variants import FULL_RANK
-from vinotap_service.tasks.generate.defaults import layered, to_lookahead
+from vinotap_service.tasks.generate.defaults import for_request, to_lookahead
 from vinotap_service.tasks.generate.history import Conversations, History
 from vinotap_service.tasks.generate.request import Budget, Request, Templating
 from vinotap_service.tasks.model import Caller, Lease, ServedModel
@@ -51,7 +51,7 @@ async def resolve(
             name=model.card.id + lease.suffix,
             messages=[] if history and history.repeated else await _with_images(request, model),
             history=history,
-            sampling=layered(request.sampling, model.sampling),
+            sampling=for_request(request.sampling, model.sampling, has_tools=bool(request.tool_use.offered)),
             lookahead=to_lookahead(entropy, model.settings.entropy) if entropy else None,
             thinks=thinks,
             thought_budget=_thought_budget(request.templating, model) if thinks else 0,
