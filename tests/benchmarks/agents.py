@@ -48,7 +48,7 @@ def outcome(task, reply):
 
 
 def through(server, **options):
-    """Each request has a seed of its own. One seed for all would repeat the first draw, which decides whether to call."""
+    """Each request has its own seed. One for all would repeat the first draw, which decides whether to call."""
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
 
     def reply(messages, tools):
