@@ -55,7 +55,7 @@ def create_app(options: GatewayOptions, keys: Keys, tls: grpc.ChannelCredentials
             allow_origins=options.cors_origin,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["Retry-After", "X-Request-Id"],
+            expose_headers=["Retry-After", "X-Request-Id", "Request-Id"],
         )
     return app
 

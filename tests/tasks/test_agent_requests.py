@@ -91,3 +91,20 @@ def test_truncation_keeps_the_system_message_and_the_last_turn(cramped_service):
 def test_a_model_without_the_tokens_cannot_fill_in_the_middle(text):
     refusal = text.refusal("def add(a, b):", suffix="\nprint(add(1, 2))")
     assert (refusal.status, refusal.param) == (400, "suffix")
+
+
+def test_a_stop_token_ends_the_reply(text):
+    [six] = text.server.client.tokenize("6")
+    reply = text.ask(COUNTING, True, continue_final_message=True, stop_token_ids=[six])
+    assert (reply.text, reply.finish) == (" 5, ", "stop")
+    formatted = {"response_format": {"type": "json_object"}}
+    assert text.ask([QUESTION], stop_token_ids=[2], **formatted).text.startswith("{")
+    assert text.refusal([QUESTION], stop_token_ids=[six], **formatted).param == "stop_token_ids"
+    assert text.refusal([QUESTION], stop_token_ids=[10**6]).param == "stop_token_ids"
+
+
+def test_truncation_leaves_room_for_a_reply_where_the_chat_only_just_fits(cramped_service):
+    client, rest = cramped_service.client, [vinotap.assistant("I see."), vinotap.user("Go on.")]
+    chat = [vinotap.user("word " * (client.status().model.context_length - 60)), *rest]
+    assert client.generate_unary(chat, max_tokens=40, ignore_eos=True).usage.completion_tokens < 40
+    assert client.generate_unary(chat, max_tokens=40, ignore_eos=True, truncate=True).usage.completion_tokens == 40

@@ -84,3 +84,42 @@ def test_repeat_last_n_bounds_the_penalty(text_service, window, repeats):
     options = {**GREEDY, "num_predict": 3, "repeat_penalty": 100, "repeat_last_n": window}
     reply = ollama(text_service, "generate", prompt=" red green blue" * 6, raw=True, options=options)
     assert (reply["response"] == " red green blue") == repeats
+
+
+@pytest.mark.parametrize(
+    ("fields", "in_last"),
+    [({"continue_final_message": True}, {}), ({}, {"prefix": True}), ({}, {"status": "in_progress"})],
+)
+def test_a_continued_response_is_one_message_in_its_chain(text_service, fields, in_last):
+    def respond(**body):
+        return text_service.http.post("/v1/responses", json={"temperature": 0, "max_output_tokens": 6, **body}).json()
+
+    first, more = respond(input=[COUNTING[0], COUNTING[1] | in_last], **fields), {"role": "user", "content": "More."}
+    rest = first["output"][0]["content"][0]["text"]
+    assert rest.startswith(" 5, 6")
+    joined = respond(input=[COUNTING[0], {"role": "assistant", "content": COUNTING[1]["content"] + rest}, more])
+    assert (
+        respond(input=[more], previous_response_id=first["id"])["usage"]["input_tokens"]
+        == joined["usage"]["input_tokens"]
+    )
+
+
+@pytest.mark.parametrize("fields", [{"enable_thinking": True}, {"chat_template_kwargs": {"enable_thinking": True}}])
+def test_a_demand_to_think_is_never_dropped_in_silence(text_service, fields):
+    for route, key in ((CHAT, "messages"), ("/v1/messages", "messages"), ("/v1/responses", "input")):
+        refusal = text_service.http.post(route, json={key: COUNTING[:1], **fields})
+        assert (refusal.status_code, "no thinking" in refusal.text) == (400, True)
+    assert ollama(text_service, "chat", messages=COUNTING[:1], **fields)["vinotap"]["warnings"]
+
+
+def test_ollamas_errors_name_its_own_fields(text_service):
+    assert ollama(text_service, "chat", messages=COUNTING, options={"repeat_last_n": -2})["error"].startswith(
+        "repeat_last_n"
+    )
+    assert "enable_thinking" not in ollama(text_service, "chat", messages=COUNTING, think=True)["error"]
+    assert ollama(text_service, "chat", messages=COUNTING, format="yaml")["error"].startswith("format must")
+
+
+def test_ollama_begins_a_new_answer_if_told_to(text_service):
+    anew = ollama(text_service, "chat", messages=COUNTING, continue_final_message=False)
+    assert anew["prompt_eval_count"] > ollama(text_service, "chat", messages=COUNTING)["prompt_eval_count"]

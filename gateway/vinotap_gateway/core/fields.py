@@ -4,14 +4,16 @@ import json
 from typing import Annotated, Any, Literal
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
+from google.protobuf.struct_pb2 import Struct
 from pydantic import AfterValidator, BeforeValidator, Field
 
 import vinotap
 from vinotap import messages
-from vinotap.v1.generation_pb2 import ReasoningEffort
+from vinotap.v1.generation_pb2 import GenerateRequest, GenerateUnaryRequest, ReasoningEffort
 from vinotap.v1.message_pb2 import Tool
 from vinotap_gateway.core import hints
 from vinotap_gateway.core.bodies import Body
+from vinotap_gateway.core.errors import ApiError
 
 INT32_MAX = 2**31 - 1
 
@@ -61,6 +63,20 @@ def scalar_fields(message: Descriptor, but: set[str]) -> dict[str, Any]:
         for field in message.fields
         if (kind := _SCALARS.get(field.type)) and not field.is_repeated and field.name not in but
     }
+
+
+def as_template_kwargs(variables: dict[str, Any]) -> Struct:
+    struct = Struct()
+    try:
+        struct.update(variables)
+        # Protobuf allows less nesting than JSON, and checks it only when it parses.
+        GenerateUnaryRequest.FromString(
+            GenerateUnaryRequest(request=GenerateRequest(chat_template_kwargs=struct)).SerializeToString()
+        )
+    except Exception:
+        message = "chat_template_kwargs is nested too deeply, or holds a number that is too large."
+        raise ApiError(400, "invalid_value", message, "chat_template_kwargs") from None
+    return struct
 
 
 def effort_of(effort: Effort | None) -> ReasoningEffort.ValueType:

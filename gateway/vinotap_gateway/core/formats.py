@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import AliasChoices, ConfigDict, Field, model_validator
 
 from vinotap.v1 import generation_pb2 as pb
 from vinotap_gateway.core import hints
@@ -114,8 +114,11 @@ class TextOptions(Body):
 
     @model_validator(mode="before")
     @classmethod
-    def _only_objects(cls, data: Any) -> Any:
-        return data if isinstance(data, dict) else {}
+    def _with_its_wrapper(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return {}
+        is_bare = not data.get("format") and data.keys() & {"type", "schema", "json_schema"}
+        return data | {"format": {key: data[key] for key in data.keys() - cls.model_fields}} if is_bare else data
 
     def constraints(self, param: str) -> Iterator[Constraint]:
         for name in ("verbosity", "effort"):
@@ -132,7 +135,9 @@ class FormatFields(Body):
     text: TextOptions | None = None
     output_config: TextOptions | None = None
     output_format: ResponseFormat | None = None
-    format: Literal["", "text", "json"] | dict[str, Any] = ""
+    format: Any = ""
+    response_schema: Any = Field(default=None, validation_alias=AliasChoices("response_schema", "schema"))
+    guided_json_object: bool = False
     json_schema: Schema | None = None
     guided_json: Schema | None = None
     regex: str | None = None
@@ -176,8 +181,14 @@ class FormatFields(Body):
                 yield from holder.constraints(name)
         for name in ("json_schema", "guided_json"):
             yield "json_schema", _schema(getattr(self, name), name)
+        if isinstance(self.response_schema, dict):
+            yield "json_schema", _schema(self.response_schema, "schema")
+        if self.guided_json_object:
+            yield _ANY_OBJECT
         if self.format in ("json", {"type": "json_object"}):
             yield _ANY_OBJECT
-        elif self.format not in ("", "text", {}):
+        elif self.format and isinstance(self.format, dict):
             yield "json_schema", _schema(self.format, "format")
+        elif self.format and self.format != "text":
+            hints.warn('format was passed over, since it is neither "json" nor a JSON Schema.')
         yield from (("regex", self.regex or None), ("regex", self.guided_regex), ("choice", self.guided_choice))

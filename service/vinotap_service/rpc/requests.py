@@ -42,7 +42,9 @@ def read_generate(
     require_counts(request, limits)
     if len(request.prompts) > limits.max_prompts:
         raise over_limit("prompts", f"{len(request.prompts)} entries", limits.max_prompts, "--max-prompts")
-    values: dict[str, Any] = given(request) | {"stop": tuple(request.stop)}
+    values: dict[str, Any] = given(request) | {
+        name: tuple(getattr(request, name)) for name in ("stop", "stop_token_ids")
+    }
     prompts = [_prompt(prompt, f"prompts[{index}]") for index, prompt in enumerate(request.prompts)]
     return Request(
         messages=_messages(request.messages),

@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field, PrivateAttr, model_validator
 from vinotap.v1 import generation_pb2 as pb
 from vinotap_gateway.core.bodies import Body, pass_over_hints, refuse_unsupported
 from vinotap_gateway.core.errors import ApiError
-from vinotap_gateway.core.fields import Cap, Effort, effort_of
+from vinotap_gateway.core.fields import Cap, Effort, as_template_kwargs, effort_of
 from vinotap_gateway.core.formats import Constraint, FormatFields, TextOptions
 from vinotap_gateway.dialects.anthropic.blocks import OR_TEXT, CustomTool, EffortConfig, MessageParam, TextBlock
 from vinotap_gateway.dialects.anthropic.chat import ChatWriter
@@ -17,6 +17,7 @@ from vinotap_gateway.dialects.anthropic.errors import NO_THREADS
 _TOOL_MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "any": pb.TOOL_MODE_REQUIRED}
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {"mcp_servers": ([],), "container": (), "compaction": ()}
 _HINTS: dict[str, tuple[Any, ...]] = {"context_management": ({},), "task_budget": (), "speed": ("standard",)}
+_HINTS |= dict.fromkeys(("reasoning_effort", "verbosity", "min_tokens", "stop_token_ids", "chat_template"), ())
 
 
 class ToolChoiceParam(Body):
@@ -45,7 +46,6 @@ class OutputConfig(EffortConfig, TextOptions):
 
     def constraints(self, param: str) -> Iterator[Constraint]:
         """Unlike the other dialects, this one heeds `effort`, so there is no warning of it."""
-        refuse_unsupported(self, {"schema": (), "json_schema": ()})
         return self.format.constraints(f"{param}.format")
 
 
@@ -70,6 +70,8 @@ class MessagesBody(FormatFields):
     temperature: float | None = None
     top_p: float | None = None
     top_k: Cap | None = None
+    enable_thinking: bool | None = None
+    chat_template_kwargs: dict[str, Any] = {}
     stream: bool = False
     metadata: RequestMetadata = RequestMetadata()
 
@@ -91,6 +93,8 @@ class MessagesBody(FormatFields):
             tool_choice=self.tool_choice.to_proto(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             output_format=self.format_asked(),
+            enable_thinking=self.enable_thinking,
+            chat_template_kwargs=as_template_kwargs(self.chat_template_kwargs),
             reasoning_effort=effort_of(self._effort()),
             thinking_budget=self.thinking.budget_tokens if self.thinking and self.thinking.type == "enabled" else None,
         )
@@ -107,6 +111,7 @@ class MessagesBody(FormatFields):
         """After `to_proto`: the caller's names for the fields of the gRPC request."""
         return self._places | {
             "stop": "stop_sequences",
+            "continue_final_message": "A prefill",
             "output_format": "output_format" if self.output_format else "output_config.format",
             "thinking_budget": "thinking.budget_tokens",
         }

@@ -14,9 +14,17 @@ from vinotap_gateway.core.replies import measurements, token_logprobs
 from vinotap_gateway.core.streams import Framing
 from vinotap_gateway.dialects.ollama import context
 
+_OUR_NAMES = {
+    "enable_thinking": "think",
+    "max_tokens": "num_predict",
+    "repetition_penalty": "repeat_penalty",
+    "repetition_window": "repeat_last_n",
+}
+
 
 def error_body(error: ApiError) -> Json:
-    return {"error": str(error)}
+    field = error.param or ""
+    return {"error": str(error).replace(field, _OUR_NAMES.get(field, field))}
 
 
 # Ollama's clients parse every line as JSON, so there can be no keep-alive.

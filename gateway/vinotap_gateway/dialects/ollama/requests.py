@@ -21,6 +21,10 @@ from vinotap_gateway.dialects.ollama import context
 # Each is listed with the values that ask for nothing.
 _UNSUPPORTED_OPTIONS = {"mirostat": (0,), "typical_p": (1,), "tfs_z": (1,)}
 _UNSUPPORTED_FIELDS = {"suffix": ("",), "template": ("",), "context": ([],), "_debug_render_only": (False,)}
+_HINTS: dict[str, tuple[Any, ...]] = {
+    "shift": (False,),
+    **dict.fromkeys(("enable_thinking", "reasoning_effort", "chat_template_kwargs", "verbosity"), ()),
+}
 # These tune llama.cpp's runtime. Here the operator does that.
 _RUNTIME_OPTIONS = dict.fromkeys(("num_ctx", "num_batch", "num_keep", "num_gpu", "main_gpu", "num_thread"), ())
 _BARE_TEMPLATE = re.compile(r"\{\{-?\s*\.Prompt\s*-?\}\}")
@@ -59,7 +63,7 @@ class Options(Body):
 
     def fields(self) -> dict[str, Any]:
         refuse_unsupported(self, _UNSUPPORTED_OPTIONS)
-        pass_over_hints(self, _RUNTIME_OPTIONS)
+        pass_over_hints(self, _RUNTIME_OPTIONS | {"dry_multiplier": (0,), "xtc_probability": (0,)})
         same = {name: getattr(self, name) for name in Options.model_fields.keys() - {"num_predict", "seed"}}
         max_tokens = self.num_predict if self.num_predict >= 0 else None
         return {**same, "max_tokens": max_tokens, "seed": None if self.seed == -1 else self.seed}
@@ -130,7 +134,9 @@ class OllamaBody(FormatFields):
     def to_proto(self) -> pb.GenerateRequest:
         """The request has no prompt and no messages if the caller only wants the model loaded or unloaded."""
         refuse_unsupported(self, _UNSUPPORTED_FIELDS)
-        pass_over_hints(self, {"shift": (False,)})
+        if self.format and not isinstance(self.format, dict) and self.format not in ("json", "text"):
+            raise ApiError(400, "invalid_value", 'format must be "json" or a JSON Schema.', "format")
+        pass_over_hints(self, _HINTS)
         request = pb.GenerateRequest(
             keep_alive_seconds=_seconds(self.keep_alive),
             output_format=self.format_asked(),
@@ -146,6 +152,7 @@ class OllamaBody(FormatFields):
 
 class OllamaChatBody(OllamaBody, ToolFields):
     messages: list[Message] = Field(default=[], fail_fast=True)
+    continue_final_message: bool = True
 
     def to_proto(self) -> pb.GenerateRequest:
         request, messages = super().to_proto(), list(_with_thoughts(self.messages))
@@ -154,7 +161,12 @@ class OllamaChatBody(OllamaBody, ToolFields):
         request.messages.extend(message.to_proto() for message in messages)
         request.MergeFrom(pb.GenerateRequest(truncate=self.truncate, **self.tool_fields()))
         # Ollama goes on from a last message of the assistant's. Front ends use that to continue a reply.
-        if len(messages) > 1 and (last := messages[-1]).role == "assistant" and last.content:
+        if (
+            self.continue_final_message
+            and len(messages) > 1
+            and (last := messages[-1]).role == "assistant"
+            and last.content
+        ):
             # A format or a required call holds for a whole answer, so those get a new one.
             is_held = request.HasField("output_format") or bool(request.tool_choice.name)
             is_held = is_held or request.tool_choice.mode == pb.TOOL_MODE_REQUIRED

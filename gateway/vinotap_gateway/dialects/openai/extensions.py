@@ -21,10 +21,7 @@ _SYNONYMS = {
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "chat_template": ("",),
     "documents": ([],),
-    "include_stop_str_in_output": (False,),
     "stop_regex": ("", []),
-    "stop_token_ids": ([],),
-    "use_beam_search": (False,),
 }
 # A reply is still right without these, so they get a warning.
 HINTS: dict[str, tuple[Any, ...]] = {
@@ -32,6 +29,7 @@ HINTS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("typical_p", "tfs_z", "length_penalty"), (1,)),
     **dict.fromkeys(("include_reasoning", "skip_special_tokens"), (True,)),
     **dict.fromkeys(("prompt_logprobs", "truncate_prompt_tokens", "cache_salt"), ()),
+    **dict.fromkeys(("include_stop_str_in_output", "use_beam_search"), (False,)),
     "top_n_sigma": (0, -1),
     "priority": (0,),
     "options": ({},),
@@ -42,6 +40,11 @@ def with_our_names(data: Any) -> Any:
     """Where a request has both names, ours wins."""
     if not isinstance(data, dict):
         return data
+    if data.get("thinking_budget") == -1:
+        data = data | {"thinking_budget": None}
+    if type(data.get("truncate")) is int and data["truncate"] > 1:  # TGI's is a number of tokens
+        hints.pass_over("A number in truncate")
+        data = data | {"truncate": False}
     found = {
         ours: data[theirs]
         for ours, synonyms in _SYNONYMS.items()

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from google.protobuf.struct_pb2 import Struct
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, create_model, model_validator
 
 from vinotap.v1 import entropy_pb2
@@ -10,7 +9,17 @@ from vinotap.v1 import generation_pb2 as pb
 from vinotap.v1.budget_pb2 import Budget
 from vinotap_gateway.core.bodies import Body, pass_over_hints, refuse_unsupported
 from vinotap_gateway.core.errors import ApiError
-from vinotap_gateway.core.fields import INT32_MAX, Cap, Effort, Int32, Seed, Stop, effort_of, scalar_fields
+from vinotap_gateway.core.fields import (
+    INT32_MAX,
+    Cap,
+    Effort,
+    Int32,
+    Seed,
+    Stop,
+    as_template_kwargs,
+    effort_of,
+    scalar_fields,
+)
 from vinotap_gateway.core.formats import FormatFields
 from vinotap_gateway.core.tools import ToolFields
 from vinotap_gateway.dialects.openai import extensions
@@ -35,20 +44,6 @@ _HINTS: dict[str, tuple[Any, ...]] = {
     "prompt_cache_options": ({},),
     **extensions.HINTS,
 }
-
-
-def _as_struct(variables: dict[str, Any]) -> Struct:
-    struct = Struct()
-    try:
-        struct.update(variables)
-        # Protobuf allows less nesting than JSON, and checks it only when it parses.
-        pb.GenerateUnaryRequest.FromString(
-            pb.GenerateUnaryRequest(request=pb.GenerateRequest(chat_template_kwargs=struct)).SerializeToString()
-        )
-    except Exception:
-        message = "chat_template_kwargs is nested too deeply, or holds a number that is too large."
-        raise ApiError(400, "invalid_value", message, "chat_template_kwargs") from None
-    return struct
 
 
 class StreamOptions(Body):
@@ -96,6 +91,7 @@ class _Shared(_Scalars):
     seed: Seed | None = None
     logit_bias: dict[Int32, float] = {}
     stop: Stop = []
+    stop_token_ids: list[Int32] = []
 
 
 class GenerationBody(_Shared, FormatFields, ToolFields):
@@ -133,7 +129,7 @@ class GenerationBody(_Shared, FormatFields, ToolFields):
             **self.tool_fields(),
             output_format=self.format_asked(),
             reasoning_effort=effort_of(self.reasoning_effort),
-            chat_template_kwargs=_as_struct(self.chat_template_kwargs),
+            chat_template_kwargs=as_template_kwargs(self.chat_template_kwargs),
             future_entropy=entropy_pb2.FutureEntropy(**self.future_entropy.model_dump())
             if self.future_entropy
             else None,

@@ -101,9 +101,11 @@ class Item(Body):
     namespace: str = ""
     arguments: Arguments = ""
     output: Parts = []
+    prefix: bool = False  # Mistral's word for a message in progress
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
+        self.status = "in_progress" if self.prefix else self.status
         if self.model_fields_set == {"id"}:
             self.type = "item_reference"
         _require(self, self.type, _ITEMS[self.type])
@@ -112,6 +114,11 @@ class Item(Body):
         if self.encrypted_content and not self.content:
             hints.pass_over("encrypted_content")
         return self
+
+    @property
+    def is_begun(self) -> bool:
+        """Whether it is the start of a reply, which the model or the next item goes on with."""
+        return (self.type, self.role, self.status) == ("message", "assistant", "in_progress")
 
     @property
     def thought(self) -> str:
@@ -140,8 +147,10 @@ class Item(Body):
 def add_messages(request: GenerateRequest, items: Sequence[Item]) -> None:
     """A reply's thought, text and calls are items of their own here, and one message to a chat template."""
     called: dict[str, str] = {}
-    for item in items:
-        if item.type == "reasoning":
+    for before, item in zip([None, *items], items, strict=False):
+        if before and _goes_on(before, item):
+            request.messages[-1].content[-1].text += "".join(part.text or part.refusal for part in item.content)
+        elif item.type == "reasoning":
             if thought := item.thought:
                 reply = _reply_for(item, request)
                 reply.reasoning = "\n\n".join(filter(None, (reply.reasoning, thought)))
@@ -163,6 +172,12 @@ def add_messages(request: GenerateRequest, items: Sequence[Item]) -> None:
             message = _reply_for(item, request) if role == pb.ROLE_ASSISTANT else request.messages.add(role=role)
             for part in item.content:
                 part.add_to(message)
+
+
+def _goes_on(before: Item, item: Item) -> bool:
+    """Whether the item is the rest of a text that the one before it began."""
+    is_text = all(part.type != "input_image" for part in before.content + item.content)
+    return before.is_begun and bool(before.content) and is_text and (item.type, item.role) == ("message", "assistant")
 
 
 def _reply_for(item: Item, request: GenerateRequest) -> pb.Message:

@@ -10,7 +10,7 @@ from vinotap.v1 import generation_pb2 as pb
 from vinotap_gateway.core import hints
 from vinotap_gateway.core.bodies import Body, refuse_unsupported
 from vinotap_gateway.core.errors import Json
-from vinotap_gateway.core.fields import Cap, Effort, Seed, Stop, effort_of, scalar_fields
+from vinotap_gateway.core.fields import Cap, Effort, Int32, Seed, Stop, as_template_kwargs, effort_of, scalar_fields
 from vinotap_gateway.core.formats import FormatFields, ResponseFormat, TextOptions
 from vinotap_gateway.dialects.responses.items import Item, add_messages
 from vinotap_gateway.dialects.responses.tools import Choice, ResponseTool, ToolChoice, add_tools
@@ -68,6 +68,7 @@ class _Shared(_Scalars):
     top_k: Cap | None = None
     seed: Seed | None = None
     stop: Stop = []
+    stop_token_ids: list[Int32] = []
 
 
 class ResponseBody(_Shared, FormatFields):
@@ -88,6 +89,7 @@ class ResponseBody(_Shared, FormatFields):
     tool_choice: ToolChoice = Choice(mode="auto")
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
+    chat_template_kwargs: dict[str, Any] = {}
     include: list[str] = []
     service_tier: str = "auto"
     metadata: dict[str, str] = {}
@@ -117,7 +119,11 @@ class ResponseBody(_Shared, FormatFields):
             truncate=self.truncation == "auto",
             output_format=self.format_asked(),
             reasoning_effort=effort_of(self.reasoning.effort),
+            chat_template_kwargs=as_template_kwargs(self.chat_template_kwargs),
         )
+        if self.input and items:
+            items[-1].status = "in_progress" if request.continue_final_message else items[-1].status
+            request.continue_final_message |= items[-1].is_begun
         request.logprobs = _LOGPROBS in self.include or request.top_logprobs != 0
         add_tools(request, self.tools, self.tool_choice)
         add_messages(request, items)

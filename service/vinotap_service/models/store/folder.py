@@ -103,7 +103,7 @@ class ModelFolder:
     @property
     def chat_template(self) -> str | None:
         """A vision model's template belongs to its processor, which older checkpoints keep in a file of its own."""
-        template = self.read_json("chat_template.json").get("chat_template")
+        template: str | dict[str, str] | None = self.read_json("chat_template.json").get("chat_template")
         if template is None or (self.path / "chat_template.jinja").exists():
             template = self.tokenizer.chat_template
         if not isinstance(template, dict):

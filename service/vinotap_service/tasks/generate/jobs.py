@@ -45,6 +45,7 @@ def make_jobs(plan: Plan, resolved: Resolved, prepared: Prepared, model: ServedM
     guided = prepared.grammar or plan.thought_budget is not None
     thought = replace(prepared.thought, budget=plan.thought_budget) if prepared.thought and guided else None
     sampling, typical, jobs = to_sampling(options, bias, request.seed), long_answer(model) + plan.thought_tokens, []
+    own_ends = frozenset[int]() if output.ignore_eos else model.processor.end_tokens_of(bool(request.suffix))
     for prompt in [prepared.cheaper[plan.detail_drops - 1]] if plan.detail_drops else prepared.prompts:
         room = model.card.context_length - len(prompt.tokens)
         max_tokens = room if options.max_tokens is None else min(room, options.max_tokens)
@@ -53,7 +54,7 @@ def make_jobs(plan: Plan, resolved: Resolved, prepared: Prepared, model: ServedM
             sampling,
             max_tokens,
             choices=output.n,
-            end_tokens=frozenset() if output.ignore_eos else model.processor.end_tokens_of(bool(request.suffix)),
+            end_tokens=own_ends | frozenset(output.stop_token_ids),
             top_logprobs=output.top_logprobs if output.logprobs or (lookahead and lookahead.trace) else None,
             score_prompt=output.echo and output.logprobs,
             guidance=Guidance(prepared.grammar, thought) if prepared.grammar or thought else None,

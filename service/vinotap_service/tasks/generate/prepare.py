@@ -21,6 +21,7 @@ from vinotap_service.tasks.model import ServedModel
 from vinotap_service.tasks.processor import Processor
 
 _IMAGE_NOTE = "[image]"
+_SHORT_REPLY = 256  # tokens
 _THINKING_SWITCHES = "enable_thinking", "thinking"
 
 
@@ -44,6 +45,10 @@ async def prepare(resolved: Resolved, model: ServedModel) -> Prepared:
     if calls or output.format:
         if output.ignore_eos:
             raise invalid("ignore_eos", "cannot be combined with a format or enforced tools, which end the reply")
+        if not processor.end_tokens.issuperset(output.stop_token_ids):
+            raise invalid(
+                "stop_token_ids", "can hold only the model's own end tokens beside a format or enforced tools"
+            )
         grammar = await processor.grammar(_output_rule(resolved, processor), calls)
     try:
         prediction = (
@@ -101,8 +106,10 @@ async def _with_chat_that_fits(prepared: Prepared, resolved: Resolved, model: Se
             return False
         return True
 
+    # A chat that only just fits would get a reply of a few tokens, and then do so at every turn.
+    enough = max(_prompt_room(resolved, model), room - _SHORT_REPLY) if resolved.request.truncate else room
     try:
-        return await _with_chat(prepared, resolved, model, room)
+        return await _with_chat(prepared, resolved, model, enough)
     except TooManyTokensError:
         if not resolved.request.truncate:
             raise

@@ -35,6 +35,7 @@ class RawPrompt:
 class Output:
     n: int = 1
     stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
     logprobs: bool = False
     top_logprobs: int = 0
     echo: bool = False

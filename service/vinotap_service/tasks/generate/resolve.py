@@ -63,6 +63,7 @@ async def resolve(
 
 def _check(request: Request, entropy: EntropyOptions | None, model: ServedModel) -> None:
     model.require_tokens("logit_bias", list(request.logit_bias))
+    model.require_tokens("stop_token_ids", list(request.output.stop_token_ids))
     images = Chat(request.messages).pictures
     for capability, field, needed in (
         (Capability.GENERATE, "model", True),
