@@ -89,6 +89,8 @@ def test_a_model_that_may_choose_can_call_or_answer(parts, calls):
     assert accepts(written(1))
     assert not accepts(written("x"))
     assert accepts(f"{opening}It rains.")
+    if "<function=" in written(1):  # Qwen3-Coder may leave the first tag out
+        assert [accepts("So." + written(one).removeprefix(calls.opening)) for one in (1, "x")] == [True, False]
     assert accepts(written(1), output)
     assert accepts(opening + '{"name": 1}', output)
     assert not accepts(f"{opening}It rains.", output)

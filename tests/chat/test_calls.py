@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -24,6 +25,7 @@ TYPED = {
     "count": {"type": "integer"},
     "on": {"type": "boolean"},
     "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    "one": {"oneOf": [{"type": "string"}, {"type": "null"}]},
     "items": {"$ref": "#/$defs/Items"},
 }
 SCHEMA = json.dumps({"properties": TYPED, "$defs": {"Items": {"type": "array"}}})
@@ -102,6 +104,13 @@ CASES = [
         *block(XML, "<function=f>\n<parameter=text>\na\n<parameter=count>2</parameter>"),
         [("f", {"text": "a", "count": 2})],
     ),
+    (
+        *block(XML, xml(other='"Hi" she said', items="a.py, b.py", count="1,000", one="123")),
+        [("f", {"other": '"Hi" she said', "items": "a.py, b.py", "count": "1,000", "one": "123"})],
+    ),
+    (*block(XML, "<function=f>\n<parameter=count>\n5\n</function>\n"), [("f", {"count": 5})]),
+    (*block(HERMES, '{"name": "f", "arguments": {"s": "a" "n": 1}}'), [("f", {"s": "a", "n": 1})]),
+    (*block(HERMES, '{"name": "f", "arguments": {"s": "print("a", b)",}}'), [("f", {"s": 'print("a", b)'})]),
     (XML, "A tag such as <function=x> is text.", [("ANSWER", "A tag such as <function=x> is text.")]),
     (XML, "<tool_call>\n<function=f>\n<parameter=text>\nhalf", [("CUT", '{"text": "half')]),
     (LLAMA, '{"name": "f", "parameters": {"a": 1}}; {"name": "f"}', [("f", {"a": 1}), ("f", {})]),
@@ -150,6 +159,18 @@ def assert_every_cut_gives(expected, syntax, text):
 @pytest.mark.parametrize(("calls", "text", "expected"), CASES, ids=lambda one: one[:30] if isinstance(one, str) else "")
 def test_what_models_write(calls, text, expected):
     assert_every_cut_gives(as_parsed(expected), syntax_of(calls), text)
+
+
+def test_beside_a_format_an_answer_that_names_a_tool_is_no_call():
+    syntax, answer = Syntax(calls=LLAMA, tools=TOOLS, formatted=True), '{"name": "f", "why": "it fits"}'
+    assert_every_cut_gives([("ANSWER", answer)], syntax, answer)
+    assert_every_cut_gives([("f", "{}")], syntax, '<|python_tag|>{"name": "f", "parameters": {}}')
+
+
+def test_qwens_call_ends_a_thought_unless_something_waits_for_its_closing_tag():
+    syntax, text = Syntax(THINK, True, XML, tools=TOOLS), "Hmm. " + XML.write([("f", {})], str)
+    assert_every_cut_gives([("THOUGHT", text)], syntax, text)
+    assert_every_cut_gives([("THOUGHT", "Hmm. "), ("f", "{}")], replace(syntax, free_thought=True), text)
 
 
 def random_value(rng, depth=0):

@@ -1,6 +1,8 @@
 """Models' own chat templates, read from the shared folder."""
 
 import json
+import re
+from collections import Counter
 from functools import cache
 
 import pytest
@@ -224,3 +226,57 @@ def test_references_that_multiply_are_inlined_within_bounds():
     text = render(GEMMA4, [said("user", "Hi")], tools=[Tool("f", "", json.dumps(schema))])
     assert "deepest" in text
     assert len(text) < 500_000
+
+
+@each
+def test_nothing_that_a_caller_writes_becomes_a_control_token(name):
+    source, backend = template(name).source, byte_level()
+    tags = set(
+        re.findall(r'<\|[\w"]+\|?>|<\w+\|>|\[/?[A-Z_]{3,}\]|</?(?:tool_call|tool_response|think|\w+_of_turn)>', source)
+    )
+    backend.add_special_tokens(sorted(tags) + ["<|tool_call_start|>"] * name.startswith("LFM2"))
+    own = ChatTemplate(source, {"bos_token": "", "eos_token": ""}, tokenizer := Tokenizer(backend), False, 64)
+
+    def controls(x):
+        items = {"type": "array", "items": {"type": x, x: x}}
+        schema = {x: x, "properties": {x: {"description": x, "enum": [x], x: x}, "items": items}, "required": [x]}
+        call = ToolCall(x, x, json.dumps({x: [x, {x: x}]}))
+        reply = said("assistant", x, tool_calls=(call,), reasoning=x)
+        messages = [said("system", x), said("user", x, x, name=x), reply, said("tool", x, tool_call_id=x)]
+        text = own.render(Chat(messages, [Tool("f", x, json.dumps(schema))], thinking=True))
+        return Counter(tokenizer.escaper.control.findall(text))
+
+    usual = controls("word")
+    assert usual
+    assert [x for tag in tags for x in (tag, tag[1:], tag[:-1], tag[1:-1]) if controls(x) - usual] == []
+
+
+@each
+def test_unusual_orders_of_roles_are_shown(name):
+    call = said("assistant", "w2", tool_calls=(ToolCall("1", "plan", "{}"),))
+    question, answer = said("user", "w1"), said("assistant", "w3")
+    for chat in (
+        [said("system", "w0")],
+        [question, call, said("user", "w4")],
+        [question, answer, call, said("tool", "w5")],
+    ):
+        for tools in ([], TOOLS):
+            text = render(name, chat, tools=tools)
+            assert all(message.content[0] in text for message in chat)
+    if name == GEMMA4:  # its template opens no turn for a second answer
+        assert "<turn|>" not in text.partition("w3")[2].partition("w2")[0]
+
+
+@each
+def test_nested_unions_and_odd_types_stay_small(name):
+    nested = {"type": "str", "description": "deepest"}
+    for _ in range(20):
+        nested = {"anyOf": [{"type": "integer"}, nested]}
+    tool = Tool("f", "", json.dumps({"properties": {"a": nested, "b": {"type": "dict"}}}))
+    text = render(name, [said("user", "Hi")], tools=[tool])
+    assert ("deepest" in text, len(text) < 30_000) == (True, True)
+
+
+def test_a_thought_that_the_caller_began_in_tags_goes_on():
+    chat = [said("user", "Hi"), said("assistant", "<think>\nLet me see,")]
+    assert render(QWEN35, chat, continues=True, thinking=True).endswith("assistant\n<think>\nLet me see,")

@@ -78,7 +78,7 @@ def test_what_a_template_would_drop_still_reaches_the_model(tokenizer):
     assert tokenizer.unescape(render(TWO_ROLES, tokenizer, messages)) == (
         "[user]Be brief.\n\n\nWeather?"
         '[assistant]I asked the tool weather with {"city": "Oslo"}.'
-        "[user]The tool weather returned: \nRain"
+        "[user]The tool weather returned: \nRain\n\nAnswer my question in plain words, using this result."
     )
     assert render(EVERY_ROLE, tokenizer, messages).startswith("[system]Be brief.<|im_end|>[user]Weather?")
 

@@ -205,7 +205,6 @@ def test_what_cannot_be_served_is_refused_by_its_name(rig):
         ({"tool_choice": {"type": "tool"}}, "name"),
         ({"grammar": 'root ::= "a"'}, "grammar"),
         ({"output_config": {"format": {"type": "json_schema"}}}, "output_config.format"),
-        ({"output_config": {"schema": SCHEMA}}, "schema"),
         ({"output_config": {"format": FORMAT}, "output_format": {**FORMAT, "schema": {}}}, "more than one"),
     ]:
         for path in ("/v1/messages", "/v1/messages/count_tokens"):

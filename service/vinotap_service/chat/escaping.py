@@ -28,6 +28,10 @@ class Escaper:
                 return text[: start + 1] + self._marker + text[start + 1 :]
         return text
 
+    def escape_tag_name(self, name: str) -> str:
+        """For an escaped name that a template may write as `<name>` and `</name>`."""
+        return self._marker + name if any(self.control.match(f"{start}{name}>") for start in ("<", "</")) else name
+
     def disguise(self, word: str) -> str:
         """Hides a word from a template that would compare it with its own. The model still reads the word."""
         return word + self._marker

@@ -67,6 +67,7 @@ def with_roles_shown(messages: list[Message], able: Abilities, has_tools: bool) 
     if leading > 1 and (has_tools or not able.later_system):  # Llama 3 would take a second one for the question
         messages = [_merged(messages[:leading]), *messages[leading:]]
     shows_first = able.system and (able.system_without_question or messages[-1].role == "user")
+    shows_first = shows_first and (able.lone_system or any(one.role == "user" for one in messages))
     folded: list[Message] = []
     folding = False
     for index, message in enumerate(messages):
@@ -82,11 +83,13 @@ def _alternating(messages: list[Message], able: Abilities) -> list[Message]:
     fitted: list[Message] = []
     for role, group in groupby(messages, lambda message: message.role):
         before, run = fitted[-1].role if fitted else "system", list(group)
-        if (before, role) == ("tool", "user") and not able.question_after_result:
+        is_mid_turn = before == "tool" or any(one.tool_calls for one in fitted[-1:])
+        if is_mid_turn and role == "user" and not able.question_after_result:
             fitted.append(Message("assistant", ()))
         elif (before, role) == ("system", "assistant") and not able.opening_answer and len(fitted) < 2:
             fitted.append(Message("user", ()))
-        fitted += run if able.repeated_roles or role in ("tool", "system") else [_merged(run)]
+        stay_apart = able.repeated_roles and (role != "assistant" or able.repeated_answers)
+        fitted += run if stay_apart or role in ("tool", "system") else [_merged(run)]
     return fitted
 
 

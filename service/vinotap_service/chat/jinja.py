@@ -58,6 +58,7 @@ class Markup(str):
 class Renderer:
     def __init__(self, source: str, special_tokens: dict[str, Any], escaper: Escaper, max_json_depth: int) -> None:
         self.escape, self._unescape, self._disguise = escaper.escape, escaper.unescape, escaper.disguise
+        self._escape_tag_name = escaper.escape_tag_name
         self.takes_strings = True
         self.takes_parts = False
         self.takes_text_parts = True
@@ -72,7 +73,9 @@ class Renderer:
     def render(self, chat: Chat, open_reply: bool = True) -> str:
         if taken := chat.variables.keys() & (_RESERVED | self._special_tokens.keys()):
             raise invalid("chat_template_kwargs", f"cannot set {min(taken)}")
-        entries, tools = self._entries(chat.messages), map_strings(self.describe(chat.tools), self.escape)
+        entries = self._entries(chat.messages)
+        # Qwen3-Coder's template makes a tag of each key in a schema that it does not know.
+        tools = map_strings(self.describe(chat.tools), self.escape, self._escape_tag_name)
         effort = _EFFORTS.get(chat.effort, chat.effort) if chat.thinking else "low"
         variables = {"reasoning_effort": effort, **map_strings(dict(chat.variables), self.escape)}
         variables |= dict.fromkeys(("enable_thinking", "thinking"), chat.thinking)

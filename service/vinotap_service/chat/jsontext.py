@@ -21,11 +21,11 @@ def read_object(text: str, field: str, max_depth: int) -> dict[str, Any]:
     return dict(map_strings(value, lambda string: string.encode(errors="replace").decode()))
 
 
-def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+def map_strings(value: Any, change: Callable[[str], str], then_keys: Callable[[str], str] = str) -> Any:
     if isinstance(value, dict):
-        return {change(key): map_strings(item, change) for key, item in value.items()}
+        return {then_keys(change(key)): map_strings(item, change, then_keys) for key, item in value.items()}
     if isinstance(value, list):
-        return [map_strings(item, change) for item in value]
+        return [map_strings(item, change, then_keys) for item in value]
     return change(value) if isinstance(value, str) else value
 
 

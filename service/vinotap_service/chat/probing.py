@@ -37,8 +37,10 @@ class Abilities:
 
     system: bool
     system_without_question: bool  # in a chat that does not end with a user's message
+    lone_system: bool  # in a chat with no user's message at all
     later_system: bool
     repeated_roles: bool
+    repeated_answers: bool  # the second with an opening of its own
     opening_answer: bool  # a chat that begins with the assistant
     reasoning: bool
     calls: bool
@@ -94,11 +96,14 @@ def abilities_of(renderer: Renderer, tools: list[Tool], knows_tools: bool) -> Ab
     long_id = replace(CALL, tool_calls=(replace(call, id=PROBE),)), replace(RESULT, tool_call_id=PROBE)
     said = text(QUESTION, replace(CALL, content=(PROBE,), reasoning="Hmm"), RESULT, _ANSWER, QUESTION)
     image = text(replace(probing, content=(PROBE, Picture(b""), PROBE))).partition(PROBE)[2].partition(PROBE)[0].strip()
+    gaps = text(probing, *[replace(_ANSWER, content=(PROBE,))] * 2, QUESTION).split(PROBE)
     return Abilities(
         system=PROBE in text(_SYSTEM, QUESTION),
         system_without_question=PROBE in text(_SYSTEM, QUESTION, _ANSWER),
+        lone_system=PROBE in text(_SYSTEM),
         later_system=PROBE in text(QUESTION, _ANSWER, _SYSTEM, QUESTION),
         repeated_roles=PROBE in text(QUESTION, probing),
+        repeated_answers=len(gaps) == 4 and len(gaps[2]) >= len(gaps[1]),
         opening_answer=PROBE in text(_ANSWER, probing),
         reasoning=PROBE in text(QUESTION, *thought),
         calls=calls,

@@ -56,6 +56,8 @@ class ChatTemplate:
             (chat.messages[-1], replace(chat, messages=chat.messages[:-1])) if chat.continues else (None, chat)
         )
         messages = self._fitted(chat, able)
+        if not self.knows_tools and (chat.tools or chat.messages[-1].role == "tool"):
+            messages = self._with_reminder(messages, chat)
         if chat.tools and not self.knows_tools:
             messages, chat = self._with_tool_prompt(messages, chat), replace(chat, tools=[])
         text = self._render(replace(chat, messages=with_roles_shown(messages, able, bool(chat.tools))), able)
@@ -98,10 +100,13 @@ class ChatTemplate:
             written = [Markup(self.calls.write(calls, self._renderer.escape))]
         return replace(message, content=(*filter(None, message.content), *written), tool_calls=())
 
-    def _with_tool_prompt(self, messages: list[Message], chat: Chat) -> list[Message]:
+    def _with_reminder(self, messages: list[Message], chat: Chat) -> list[Message]:
         role = chat.messages[-1].role
         if (reminder := self.calls.reminders.get(role)) and not (role == "tool" and chat.must_call):
-            messages = [*messages[:-1], replace(messages[-1], content=(*messages[-1].content, Markup(f"\n{reminder}")))]
+            return [*messages[:-1], replace(messages[-1], content=(*messages[-1].content, Markup(f"\n{reminder}")))]
+        return messages
+
+    def _with_tool_prompt(self, messages: list[Message], chat: Chat) -> list[Message]:
         listed = self.calls.list_tools(self._renderer.describe(chat.tools))
         prompt = self.calls.tool_prompt.format(tools=self._renderer.escape(listed))
         if messages[0].role == "system":
@@ -126,7 +131,7 @@ class ChatTemplate:
         return "".join(parts[::2])
 
     def _with_start_of_reply(self, text: str, chat: Chat, begun: Message | None) -> str:
-        thought, answer = map(self._renderer.escape, begun_parts(begun, self.thought_tags))
+        thought, answer = map(self._renderer.escape, begun_parts(begun, self.thought_tags, chat.thinking))
         if tags := self.thought_tags:
             is_open, thought = text.rstrip().endswith(tags.openings[0]), thought if chat.thinking else ""
             if not is_open and (thought or (chat.open_thought and not answer)):
@@ -138,12 +143,15 @@ class ChatTemplate:
         return text + opening + answer if answer else text
 
 
-def begun_parts(begun: Message | None, tags: thoughts.ThoughtTags | None) -> tuple[str, str]:
+def begun_parts(begun: Message | None, tags: thoughts.ThoughtTags | None, thinking: bool) -> tuple[str, str]:
     """The thought and the answer with which a caller began the reply."""
     if not begun:
         return "", ""
     begun = _without_inline_thought(begun) if tags else begun
-    return begun.reasoning, "".join(map(str, begun.content))
+    answer, [opening] = "".join(map(str, begun.content)), thoughts.THINK.openings
+    if thinking and answer.startswith(opening):  # and is not closed yet
+        return answer.removeprefix(opening).lstrip("\n"), ""
+    return begun.reasoning, answer
 
 
 def _without_inline_thought(message: Message) -> Message:

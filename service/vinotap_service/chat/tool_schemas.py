@@ -11,6 +11,7 @@ from vinotap_service.chat.formats.parameters import DEFINITIONS, Schema, propert
 SchemaStyle = Literal["as written", "flat", "spelled out"]
 
 _SKIPPED = {"title", "$schema", "$id", "$comment", *DEFINITIONS}
+_TYPES = "string", "integer", "number", "boolean", "array", "object"
 _REPEATED_NODES = 2000  # references to references can make a schema grow without end
 
 
@@ -28,7 +29,7 @@ def restyled(schema: Schema, style: SchemaStyle, disguise: Callable[[str], str],
 class _Flattener:
     def __init__(self, root: Schema, disguise: Callable[[str], str], any_type: str) -> None:
         self._root, self._disguise, self._any_type = root, disguise, any_type
-        self._nodes, self._shown = 0, set[str]()
+        self._nodes, self._shown = 0, {"#"}
 
     def flatten(self, schema: Any, around: tuple[str, ...]) -> Schema:
         """`around` has the references that are being inlined."""
@@ -46,6 +47,8 @@ class _Flattener:
         if "const" in own:
             own["enum"] = [own.pop("const")]
         types = sorted(types_of([own]) - {"null"}) or ["object" if "properties" in own else self._any_type]
+        if types[0] not in (*_TYPES, self._any_type):  # such as Python's "str"; it goes into the description
+            types.insert(0, self._any_type)
         flat: Schema = {"type": types[0], "description": str(own.pop("description", ""))}
         flat |= {"nullable": True} if own.pop("nullable", False) or "null" in types_of([own]) else {}
         own.pop("type", None)
@@ -60,7 +63,7 @@ class _Flattener:
             required = own.pop("required") if isinstance(own.get("required"), list) else []
             flat |= {"properties": named, "required": [self._disguise(str(key)) for key in required]}
             own = {key: one for key, one in own.items() if key != "properties" and one is not False}
-        _describe(flat, {key: self._inlined(value, around) for key, value in own.items()})
+        _describe(flat, {key: self._inlined(value) for key, value in own.items()})
         return flat
 
     def _flatten_union(self, branches: list[Any], key: str, rest: Schema, around: tuple[str, ...]) -> Schema:
@@ -69,14 +72,21 @@ class _Flattener:
         rest |= {"nullable": True} if {"type": "null"} in branches else {}
         flat = self.flatten(_merged(first if isinstance(first, dict) else {}, rest), around)
         if others:
-            _describe(flat, {"and" if key == "allOf" else "or": [self.flatten(one, around) for one in others]})
+            _describe(flat, {"and" if key == "allOf" else "or": self._inlined(others)})
         return flat
 
-    def _inlined(self, value: Any, around: tuple[str, ...]) -> Any:
+    def _inlined(self, value: Any) -> Any:
+        """For a description: each definition is spelled out once. Nothing is flattened, or JSON would nest in JSON."""
         if isinstance(value, list):
-            return [self._inlined(one, around) for one in value]
-        is_schema = isinstance(value, dict) and '"$ref"' in json.dumps(value)
-        return self.flatten(value, around) if is_schema else value
+            return list(map(self._inlined, value))
+        if not isinstance(value, dict):
+            return value
+        own = dict(value)
+        if (target := referred(reference := own.get("$ref", ""), self._root)) is not None:
+            name = own.pop("$ref").split("/")[-1]
+            own = {"same as": name, **own} if reference in self._shown else {"title": name, **target, **own}
+            self._shown.add(reference)
+        return {key: self._inlined(one) for key, one in own.items()}
 
 
 def _merged(inner: Schema, outer: Schema) -> Schema:

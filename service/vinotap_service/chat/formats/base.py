@@ -27,6 +27,7 @@ class ChatFormat(abc.ABC):
     prompt_tags: ClassVar[tuple[str, ...]] = ()  # tags of prompts only, which a caller's text must not forge
     handover: ClassVar[str | None] = None  # a control token that ends the reply, to wait for the tools' results
     thought_tags: ClassVar[ThoughtTags | None] = None  # None: look for the common ones in the template
+    ends_thought: ClassVar[bool] = False  # whether its models may begin a call without closing their thought
     answer_opening: ClassVar[tuple[str, ...]] = ()  # the tokens before every answer; `read` must take them
     tool_prompt: ClassVar[str] = ""  # a system prompt with `{tools}` in it; empty if the template shows the tools
     reminders: ClassVar[Mapping[str, str]] = {}  # with `tool_prompt`: a line for the last message, by its role

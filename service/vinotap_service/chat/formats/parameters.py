@@ -28,7 +28,7 @@ def referred(reference: Any, root: Schema) -> Schema | None:
 
 
 def alternatives(schema: Any, root: Schema) -> list[Schema]:
-    """The schemas of which a value must match one, without `$ref` and `anyOf` at their top."""
+    """The schemas of which a value must match one, with references and unions at their top resolved."""
     pending, found = [schema], list[Schema]()
     for _ in range(_MOST_STEPS):
         if not pending:
@@ -39,6 +39,12 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
             pending.append(target | own)
         elif isinstance(own.get("anyOf"), list):
             branches = own.pop("anyOf")
+            pending += [own | branch if isinstance(branch, dict) else own for branch in branches]
+        elif isinstance(branches := own.get("oneOf") or own.get("allOf"), list) and (
+            own.get("oneOf") or len(branches) == 1
+        ):
+            # The keyword stays, with no value, to show that this alternative alone does not say what is valid.
+            own["oneOf" if own.get("oneOf") else "allOf"] = None
             pending += [own | branch if isinstance(branch, dict) else own for branch in branches]
         else:
             found.append(own)

@@ -20,6 +20,7 @@ _VALUE_ENDS = f"\n{_END_PARAMETER}", _END_PARAMETER, f"\n{_PARAMETER}", f"\n{_EN
 _RAW_VALUE = (
     f"RAW_VALUE: (/(?s:.*)/ & ~(/(?s:.*)/ ({' | '.join(map(literal, _VALUE_ENDS))}) /(?s:.*)/)) {literal(_AFTER_VALUE)}"
 )
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", *DEFINITIONS, *ANNOTATIONS}
 
 
@@ -30,6 +31,7 @@ class QwenXmlFormat(BlockFormat):
     prompt_tags = ("<tool_response>", "</tool_response>")
     padding = ("\n", "\n")
     between_blocks = "\n"
+    ends_thought = True
 
     def recognises(self, clues: Clues) -> bool:
         return f"{self.opening}\n{_FUNCTION}" in clues.sample
@@ -73,7 +75,7 @@ class QwenXmlFormat(BlockFormat):
         scan.end_call()
 
     def around_json(self, name: str) -> tuple[str, str]:
-        return f"{_FUNCTION}{name}>\n", f"\n{_END_FUNCTION}"
+        return f"{name}>\n", f"\n{_END_FUNCTION}"  # `any_call` supplies the tag before the name
 
     def write_call(self, name: str, arguments: dict[str, Any], escape: Rewrite) -> str:
         lines = (f"{_PARAMETER}{key}>\n{_as_text(value)}{_AFTER_VALUE}" for key, value in arguments.items())
@@ -96,11 +98,22 @@ class QwenXmlFormat(BlockFormat):
         return " ".join([literal(self.around_json(tool.name)[0]), *parts, literal(_END_FUNCTION)])
 
     def any_call(self, schemas: Schemas, tag: Rewrite) -> str:
-        return f"{super().any_call(schemas, tag)}\n{_RAW_VALUE}"
+        named = " | ".join(self.call_rule(tool, schema, tag) for tool, schema in schemas)
+        return f"call: {literal(_FUNCTION)} named\nnamed: {named}\n{_RAW_VALUE}"
+
+    def grammar(self, schemas: Schemas, several: bool, free_text: bool, tag: Rewrite) -> str:
+        rules = super().grammar(schemas, several, free_text, tag)
+        if not free_text:
+            return rules
+        # A call without its first tag is read as a call, so it must not pass as text.
+        more = f' ("\\n" {tag(self.opening)} block)*' if several else ""
+        bare = f'calls: bare named ("\\n" {tag(self.closing)}{more})? | '
+        return f"{rules.replace('calls: ', bare, 1)}\nbare[lazy]: TEXT {literal(_FUNCTION)}"
 
 
 def _read_value(scan: Scanner, options: list[dict[str, Any]], strict: bool) -> Reading[None]:
-    types, is_quoted = types_of(options), (yield from scan.sees('"'))
+    types = types_of(options)
+    is_no_string = bool(types) and "string" not in types
     nulls = [word + end for word in ("null", "None") for end in _VALUE_ENDS[:2] if "null" in types]
     if (yield from scan.take(*nulls)):
         scan.give("null")
@@ -111,10 +124,11 @@ def _read_value(scan: Scanner, options: list[dict[str, Any]], strict: bool) -> R
         if not (yield from scan.peek()):
             raise NoCallError
         scan.give('"')
-    elif is_quoted or strict or (types and "string" not in types):
+    elif strict or (is_no_string and (yield from scan.sees("{", "["))):
         yield from ValueReader(scan, scan.give, _END_PARAMETER).value()
     else:
-        scan.give(_json_or_string((yield from scan.take_until(*_VALUE_ENDS))))
+        text = yield from scan.take_until(*_VALUE_ENDS)
+        scan.give(_json_or_string(_PYTHON_WORDS.get(text.strip(), text) if is_no_string else text))
 
 
 def _json_or_string(text: str) -> str:

@@ -42,7 +42,7 @@ class ValueReader:
             raise NoCallError
         if quote := (yield from scan.take(*_QUOTES, self._raw_quote)):
             self._write('"')
-            yield from self._string(quote, lambda text: self._write(escaped(text)))
+            yield from self._string(quote, lambda text: self._write(escaped(text)), in_object=bool(closer))
             self._write('"')
         elif depth < _MAX_DEPTH and (opener := (yield from scan.take(*_CLOSERS))):
             yield from (self.members if opener == "{" else self._items)(_CLOSERS[opener], depth + 1)
@@ -105,22 +105,31 @@ class ValueReader:
         name = yield from self._scan.take_run(NAME_CHARACTERS.replace(":", ""))
         return bool((yield from self._scan.sees(*(":=" if name else (*_QUOTES, self._raw_quote)))))
 
-    def _string(self, quote: str, add: Write) -> Reading[None]:
+    def _string(self, quote: str, add: Write, in_object: bool = False) -> Reading[None]:
         scan = self._scan
-        while not (yield from self._take_quote(quote)) and not (yield from self._lacks_quote(quote)):
+        while not (yield from self._take_quote(quote, in_object)) and not (yield from self._lacks_quote(quote)):
             if not (character := (yield from scan.take_unless())):
                 raise NoCallError
             add((yield from self._escape()) if character == "\\" and quote != self._raw_quote else character)
 
-    def _take_quote(self, quote: str) -> Reading[bool]:
+    def _take_quote(self, quote: str, in_object: bool) -> Reading[bool]:
         """Some templates escape nothing, so a quotation mark ends a string only where a string can end."""
         scan, start = self._scan, self._scan.at
         if not (yield from scan.take(quote)) or len(quote) > 1:
             return scan.at > start
         yield from scan.take_run()
-        ends = not (yield from scan.peek()) or (yield from scan.sees(*",:=}])", self._closing))
-        scan.at = start + bool(ends)
-        return bool(ends)
+        if in_object and (yield from scan.take(",")):
+            yield from scan.take_run()
+            ends = (yield from self._sees_end("}])")) or (yield from self._sees_key())
+        elif in_object and scan.at > start + 1 and (yield from scan.take(quote)):  # a key, with no comma before it?
+            ends = bool((yield from scan.take_run(NAME_CHARACTERS)) and (yield from scan.sees(f"{quote}:")))
+        else:
+            ends = yield from self._sees_end(",:=}])")
+        scan.at = start + ends
+        return ends
+
+    def _sees_end(self, signs: str) -> Reading[bool]:
+        return not (yield from self._scan.peek()) or bool((yield from self._scan.sees(*signs, self._closing)))
 
     def _lacks_quote(self, quote: str) -> Reading[bool]:
         """True where only the call's brackets and its closing tag are left, so that the quote will never come."""

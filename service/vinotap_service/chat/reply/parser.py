@@ -18,6 +18,7 @@ class Syntax:
     formatted: bool = False  # a grammar writes the answer, so a tag inside it is only text
     tools: tuple[Tool, ...] = ()
     muted: tuple[str, ...] = ()  # tags that are left out of the answer
+    free_thought: bool = False  # no grammar or budget waits for the thought's closing tag
     continues: bool = False  # the prompt holds the start of the reply
 
     @property
@@ -85,8 +86,10 @@ class ReplyParser:
     def _tags(self) -> tuple[str, ...]:
         thought = self._thought
         if self.place is Place.THOUGHT and thought:
-            return f"\n{thought.closing}", thought.closing
-        tags = self._calls.openings(self._answering) if self._calls else ()
+            may_call = self._calls and self._calls.ends_thought and self._syntax.free_thought
+            return f"\n{thought.closing}", thought.closing, *(self._calls.tags[:1] if self._calls and may_call else ())
+        # Beside a format, only a tag begins a call. Without one, Llama 3's calls look like an answer in JSON.
+        tags = self._calls.openings(self._answering or self._formatted) if self._calls else ()
         if self._formatted:  # with a grammar, the prompt has already opened any thought
             return () if self._answering else tags
         if thought and (thought.anywhere or not self._answering):

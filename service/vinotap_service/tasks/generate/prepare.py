@@ -57,7 +57,8 @@ async def prepare(resolved: Resolved, model: ServedModel) -> Prepared:
     except TooManyTokensError as error:
         raise invalid("prediction", f"has {error.amount} tokens, which no reply in this context can") from None
     is_json = bool(output.format and output.format.kind == "json_schema")
-    style = Style(Syntax(formatted=output.format is not None), output.stop, is_json=is_json)
+    is_free = not (grammar or resolved.request.budget.is_tight) and resolved.thought_budget is None
+    style = Style(Syntax(formatted=output.format is not None, free_thought=is_free), output.stop, is_json=is_json)
     prepared = Prepared([], style, grammar, prediction)
     room, field = model.card.context_length - (resolved.sampling.max_tokens != 0), "messages"
     try:

@@ -15,7 +15,7 @@ def reply_style(plain: Style, prompt: list[int], resolved: Resolved, model: Serv
     template, vocabulary, request = model.processor.template, model.processor.vocabulary, resolved.request
     assert template
     tags, tools = template.thought_tags, tuple(request.tool_use.offered)
-    thought, answer = begun_parts(request.begun, tags)
+    thought, answer = begun_parts(request.begun, tags, resolved.thinks)
     if thought or answer:
         is_open = resolved.thinks and not answer
     else:
