@@ -165,6 +165,18 @@ def test_an_escape_cannot_pass_a_listed_name_off_as_another(walker):
     assert not walker.allows(grammar, r'{"\u0061": "text"}')
 
 
+def test_unlisted_properties_come_only_where_the_schema_asks_for_them(walker):
+    listed, text = {"type": "object", "properties": {"a": INTEGER}}, '{"a": 1, "b": 2}'
+    assert not walker.allows(walker.grammar(listed), text)
+    for asking in (
+        {"additionalProperties": True},
+        {"additionalProperties": {}},
+        {"properties": {}},
+        {"required": ["b"]},
+    ):
+        assert walker.allows(walker.grammar(listed | asking), text)
+
+
 def test_a_name_written_twice_does_not_count_twice(walker):
     grammar = walker.grammar({"type": "object", "minProperties": 2})
     assert walker.allows(grammar, '{"a": "a", "ab": "a"}')

@@ -122,14 +122,14 @@ def test_a_start_that_fails_says_why_in_one_line(flags, words):
 def test_the_models_own_template_and_generation_config_apply(tiny_export, tmp_path):
     folder = shutil.copytree(tiny_export, tmp_path / "model")
     template = folder / "chat_template.jinja"
-    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role ' + 'é' * 9999) }}{% endif %}"
+    refusal = "{% if 'brief' in messages[0].content %}{{ raise_exception('Not so short ' + 'é' * 9999) }}{% endif %}"
     template.write_text(refusal + template.read_text())
     (folder / "generation_config.json").write_text('{"do_sample": false, "max_new_tokens": 5}')
     with Server(folder) as server:
         for api in (GrpcApi(server.ready()), HttpApi(server)):
             refused = api.refusal([{"role": "system", "content": "Be brief."}, user("Hi")])
             assert (refused.status, refused.code) == (400, "template_refused")
-            assert "No system role" in refused.message
+            assert "Not so short" in refused.message
             reply = api.ask([user("Hi")], temperature=None, max_tokens=None, n=2)
             assert (reply.completion_tokens, reply.texts[0]) == (10, reply.texts[1])
 

@@ -98,13 +98,16 @@ class HttpApi(_Api):
             route, body, schema = "/v1/chat/completions", {"messages": source}, "CreateChatCompletionResponse"
         body |= {"stream": stream, "stream_options": {"include_usage": True}, **options}
         response = checked(self.server.http.post(route, json=body))
-        reply = Reply()
+        reply, written = Reply(), {}
         for chunk in chunks_of(response) if stream else [validate(strict_json(response.text), schema)]:
             for choice in chunk["choices"]:
                 said = choice.get("message") or choice.get("delta") or {"content": choice.get("text")}
-                calls = [
-                    (call["function"]["name"], call["function"]["arguments"]) for call in said.get("tool_calls", [])
-                ]
+                own = written.setdefault(choice["index"], [])
+                for piece in (call["function"] for call in said.get("tool_calls", [])):
+                    own += [[piece["name"], ""]] if "name" in piece else []
+                    own[-1][1] += piece["arguments"]
+                is_cut = stream and choice["finish_reason"] == "length"  # then its last call may be unfinished
+                calls = [one for one in own if not is_cut or _is_json(one[1])] if choice["finish_reason"] else []
                 text, thought = said.get("content") or "", said.get("reasoning_content", "")
                 reply.add(choice["index"], text, choice["finish_reason"], thought, calls)
         usage = chunk["usage"]
@@ -112,6 +115,12 @@ class HttpApi(_Api):
         reply.cached_tokens = usage["prompt_tokens_details"]["cached_tokens"]
         reply.reasoning_tokens = usage["completion_tokens_details"]["reasoning_tokens"]
         return reply
+
+
+def _is_json(text):
+    with suppress(ValueError):
+        return json.loads(text) is not None
+    return False
 
 
 def checked(response):

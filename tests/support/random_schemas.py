@@ -5,7 +5,7 @@ import random
 _LEAVES = {
     "name": {"type": "string"},
     "city": {"type": "string", "minLength": 2, "maxLength": 20},
-    "email": {"type": "string", "format": "email"},
+    "email": {"type": "string", "format": "email", "maxLength": 40},
     "born": {"type": "string", "format": "date"},
     "code": {"type": "string", "pattern": "^[A-Z]{2}-[0-9]{3}$"},
     "age": {"type": "integer", "minimum": 0, "maximum": 120},
@@ -33,7 +33,8 @@ def _object(rng, depth):
     for name in rng.sample(sorted(_LEAVES), rng.randint(1, 3)):
         shape = rng.random()
         if shape < 0.15:
-            bounds = rng.choice([{}, {"maxItems": 3}, {"minItems": 1, "maxItems": 2}])
+            # A tiny model would go on for ever in an unbounded list, as in an unbounded e-mail address.
+            bounds = rng.choice([{"maxItems": 5}, {"maxItems": 3}, {"minItems": 1, "maxItems": 2}])
             properties[f"{name}s"] = {"type": "array", "items": _LEAVES[name], **bounds}
         elif shape < 0.3 and depth:
             properties["details"] = _object(rng, depth - 1)

@@ -123,3 +123,10 @@ def test_ollamas_errors_name_its_own_fields(text_service):
 def test_ollama_begins_a_new_answer_if_told_to(text_service):
     anew = ollama(text_service, "chat", messages=COUNTING, continue_final_message=False)
     assert anew["prompt_eval_count"] > ollama(text_service, "chat", messages=COUNTING)["prompt_eval_count"]
+
+
+def test_a_refused_format_is_named_as_the_caller_sent_it(text_service):
+    schema = {"type": "string", "pattern": "(?!a)b"}
+    assert "for format cannot" in ollama(text_service, "chat", messages=COUNTING[:1], format=schema)["error"]
+    body = {"messages": COUNTING[:1], "response_format": {"type": "json_schema", "schema": schema}}
+    assert "for response_format cannot" in text_service.http.post(CHAT, json=body).json()["error"]["message"]

@@ -33,7 +33,7 @@ class Person(pydantic.BaseModel):
 @pytest.mark.slow
 def test_a_hundred_varied_schemas(text_service):
     def ask(seed):
-        options = {"temperature": 0.7, "seed": seed, "max_tokens": 200}
+        options = {"temperature": 0.7, "seed": seed, "max_tokens": 250}  # up to a fifth are blanks
         return HttpApi(text_service).ask(ASK, response_format=json_schema(schemas[seed]), **options)
 
     schemas = list({json.dumps(schema): schema for schema in map(random_schema, range(150))}.values())[:100]

@@ -151,8 +151,7 @@ class _PlainText:
 
 
 def _unenforceable(field: str, why: object) -> RequestError:
-    what = "A tool's schema" if field == "tools" else "The format"  # each API has its own name for that field
-    return RequestError(Reason.UNSUPPORTED, f"{what} cannot be enforced: {why}.", field)
+    return RequestError(Reason.UNSUPPORTED, f"The grammar for {field} cannot be enforced: {why}.", field)
 
 
 def _require_object(parameters: dict[str, Any]) -> None:

@@ -17,13 +17,14 @@ from vinotap_gateway.dialects.ollama import context
 _OUR_NAMES = {
     "enable_thinking": "think",
     "max_tokens": "num_predict",
+    "output_format": "format",
     "repetition_penalty": "repeat_penalty",
     "repetition_window": "repeat_last_n",
 }
 
 
 def error_body(error: ApiError) -> Json:
-    field = error.param or ""
+    field = "output_format" if error.param == "response_format" else error.param or ""
     return {"error": str(error).replace(field, _OUR_NAMES.get(field, field))}
 
 

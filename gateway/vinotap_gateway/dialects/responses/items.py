@@ -105,7 +105,8 @@ class Item(Body):
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        self.status = "in_progress" if self.prefix else self.status
+        if self.prefix:
+            self.status = "in_progress"
         if self.model_fields_set == {"id"}:
             self.type = "item_reference"
         _require(self, self.type, _ITEMS[self.type])

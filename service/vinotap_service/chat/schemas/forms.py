@@ -121,7 +121,7 @@ class Speller:
         return _values(shapes) if all(shape.values is not None for shape in shapes) else None
 
     def _object(self, shape: Shape) -> list[Form]:
-        by_pattern, rest = self._unlisted(shape)
+        by_pattern, rest = self._unlisted(shape) if _invites_unlisted(shape) else ({}, _NO_VALUE)
         form = Form({}, {name: shape.member(name) for name in shape.listed}, by_pattern, rest=rest)
         if names := rule_of(node.names for node in shape.nodes):
             form = self._with_names(form, shape, names)
@@ -190,6 +190,13 @@ class Speller:
         sizes = _sizes("Properties", len(required) + max(need, 1), shape.most)
         keywords, needs = only_unlisted.keywords | sizes, [*only_unlisted.needs, unlisted[0]]
         yield replace(only_unlisted, keywords=keywords, needs=needs, unique=need > 1)
+
+
+def _invites_unlisted(shape: Shape) -> bool:
+    """JSON Schema allows unlisted properties by default, but a small model would invent them without end."""
+    speaks_of_them = any(node.additional or node.unevaluated or node.patterns or node.names for node in shape.nodes)
+    lists_some = any(node.properties and "properties" in node.keywords for node in shape.nodes)
+    return speaks_of_them or not lists_some or shape.least > len(shape.required)
 
 
 def _requiring(form: Form, names: list[str], absent: list[str] | None = None) -> Form:
