@@ -23,5 +23,5 @@ def test_a_schema_is_enforced_or_refused_with_the_cause(text):
     schema = json_schema({"type": "integer", "minimum": 41, "maximum": 42})
     whole, streamed = (text.ask(ASK, stream, response_format=schema) for stream in (False, True))
     assert json.loads(whole.text) == json.loads(streamed.text) in (41, 42)
-    refusal = text.refusal(ASK, response_format=json_schema({"type": "array", "uniqueItems": True}))
-    assert (refusal.status, "uniqueItems" in refusal.message) == (400, True)
+    refusal = text.refusal(ASK, response_format=json_schema({"type": "string", "pattern": "(?!a)b"}))
+    assert (refusal.status, "pattern" in refusal.message) == (400, True)
