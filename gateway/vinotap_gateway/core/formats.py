@@ -118,7 +118,7 @@ class TextOptions(Body):
         if not isinstance(data, dict):
             return {}
         is_bare = not data.get("format") and data.keys() & {"type", "schema", "json_schema"}
-        return data | {"format": {key: data[key] for key in data.keys() - cls.model_fields}} if is_bare else data
+        return data | {"format": {key: data[key] for key in data if key not in cls.model_fields}} if is_bare else data
 
     def constraints(self, param: str) -> Iterator[Constraint]:
         for name in ("verbosity", "effort"):
