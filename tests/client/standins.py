@@ -12,13 +12,17 @@ from vinotap import metadata
 from vinotap.v1 import (
     conversation_pb2,
     conversation_pb2_grpc,
+    embedding_pb2,
+    embedding_pb2_grpc,
     generation_pb2_grpc,
     model_pb2,
     model_pb2_grpc,
     status_pb2_grpc,
+    transcription_pb2_grpc,
 )
 from vinotap.v1 import generation_pb2 as pb
 from vinotap.v1 import status_pb2 as st
+from vinotap.v1 import transcription_pb2 as speech
 
 READY, ABSENT, FAILED = st.MODEL_STATE_READY, st.MODEL_STATE_ABSENT, st.MODEL_STATE_FAILED
 
@@ -40,6 +44,8 @@ class StandIn(
     status_pb2_grpc.StatusServiceServicer,
     model_pb2_grpc.ModelServiceServicer,
     conversation_pb2_grpc.ConversationServiceServicer,
+    embedding_pb2_grpc.EmbeddingServiceServicer,
+    transcription_pb2_grpc.TranscriptionServiceServicer,
 ):
     """Every reply's text is the id of the model that gave it. `older` behaves as the release with one model."""
 
@@ -55,6 +61,8 @@ class StandIn(
         conversation_pb2_grpc.add_ConversationServiceServicer_to_server(self, server)
         if not older:
             model_pb2_grpc.add_ModelServiceServicer_to_server(self, server)
+            embedding_pb2_grpc.add_EmbeddingServiceServicer_to_server(self, server)
+            transcription_pb2_grpc.add_TranscriptionServiceServicer_to_server(self, server)
         self.port = server.add_insecure_port(f"127.0.0.1:{port}")
         self.target = f"127.0.0.1:{self.port}"
         server.start()
@@ -112,6 +120,23 @@ class StandIn(
 
     def Detokenize(self, request, context):
         return pb.DetokenizeResponse(text=self._find("Detokenize", request, context).model.id)
+
+    def Embed(self, request, context):
+        return embedding_pb2.EmbedResponse(model=self._find("Embed", request, context).model.id)
+
+    def Rerank(self, request, context):
+        return embedding_pb2.RerankResponse(model=self._find("Rerank", request, context).model.id)
+
+    def Transcribe(self, request, context):
+        """The recording is text, with "|" between its segments. A segment "!" breaks the stream off."""
+        name = self._find("Transcribe", request, context).model.id
+        yield speech.TranscribeResponse(started={"model": name, "language": "en", "language_name": "english"})
+        for index, text in enumerate(texts := request.audio.decode().split("|")):
+            if text == "!":
+                return
+            times = {"start_seconds": 1830.25 * index, "end_seconds": 1830.25 * (index + 1)}
+            yield speech.TranscribeResponse(segment={"index": index, "text": text, **times})
+        yield speech.TranscribeResponse(done={"duration_seconds": 1830.25 * len(texts), "completion_tokens": 7})
 
     def GetStatus(self, request, context):
         self._enter("GetStatus", request, context)

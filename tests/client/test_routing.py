@@ -13,6 +13,7 @@ from tests.client.standins import ABSENT, FAILED, READY, StandIns, hosted
 from tests.support.servers import wait_for
 from vinotap import _routing, metadata
 from vinotap.v1.generation_pb2 import AutocompleteRequest, GenerateRequest
+from vinotap.v1.status_pb2 import TASK_EMBED, TASK_GENERATE, TASK_RERANK, TASK_TRANSCRIBE
 
 
 class Blocking:
@@ -238,3 +239,58 @@ def test_loading_and_unloading_reach_every_replica_that_has_the_model(serve, con
     assert len(client.unload_model("b")) == len(connect(serve[0]).load_model("b")) == 1
     serve[0].denies = True
     assert failure(client.load_model, "b").reason == "PERMISSION_DENIED"
+
+
+def test_an_empty_name_means_the_first_model_with_the_task(serve, connect):
+    encoders = serve(hosted("e", task=TASK_EMBED), hosted("unread", ABSENT), hosted("r", task=TASK_RERANK))
+    client = connect(
+        encoders, serve("a", older=True), serve(hosted("e2", task=TASK_EMBED), hosted("w", task=TASK_TRANSCRIBE))
+    )
+    for _ in range(3):
+        assert answer(client) == answer(client, ":entropy") == bytes(client.tokenize("Hi")).decode() == "a"
+        assert (client.embed("Hi").model, client.embed("Hi", model="e2").model) == ("e", "e2")
+        assert client.rerank("Hi", ["Ho"]).model == "r"
+        assert next(iter(client.transcribe(b"Hi"))).started.model == "w"
+
+
+def test_a_task_that_a_model_lacks_names_the_models_of_all_replicas(serve, connect):
+    (dead := serve("c")).stop()
+    live = serve(hosted("a", task=TASK_GENERATE), hosted("e", task=TASK_EMBED)), serve(hosted("f", task=TASK_EMBED))
+    error = failure(connect(*live, dead).embed, "Hi", model="a")
+    assert (error.reason, error.field, error.message) == (
+        "UNSUPPORTED",
+        "model",
+        "a cannot embed. These models can: e, f.",
+    )
+    assert failure(connect(*live).rerank, "Hi", ["Ho"]).reason == "UNSUPPORTED"
+    assert failure(connect(*live, dead).rerank, "Hi", ["Ho"]).code is grpc.StatusCode.UNAVAILABLE
+    assert not any(server.seen("Embed", "Rerank") for server in serve)
+
+
+def test_a_model_whose_task_is_unknown_is_left_to_its_service(serve, connect):
+    client = connect(serve("a"), unread := serve(hosted("e", ABSENT)))
+    assert client.embed(["Hi", [1, 2]], dimensions=8).model == "e"
+    [(request, _)] = unread.seen("Embed")
+    assert (request.model, request.inputs[0].text, request.inputs[1].tokens.ids, request.dimensions) == (
+        "",
+        "Hi",
+        [1, 2],
+        8,
+    )
+
+
+def test_a_transcript_is_retried_only_before_its_first_segment(serve, connect):
+    client = connect(*(serve(hosted("w", task=TASK_TRANSCRIBE)) for _ in range(2)))
+    for recording, calls in (b"!", 2), (b"Hi|!", 3):
+        assert failure(lambda audio: list(client.transcribe(audio)), recording).reason == "INCOMPLETE_STREAM"
+        assert sum(len(server.seen("Transcribe")) for server in serve) == calls
+    assert [event.WhichOneof("event") for event in client.transcribe(b"Hi| ho")] == [
+        "started",
+        "segment",
+        "segment",
+        "done",
+    ]
+
+
+def test_the_first_model_is_the_default_before_its_task_is_known(serve, connect):
+    assert answer(connect(serve(hosted("a", ABSENT)), serve("b"))) == "a"

@@ -10,7 +10,7 @@ from vinotap._version import __version__
 from vinotap.async_client import AsyncClient
 from vinotap.client import Client
 from vinotap.errors import VinotapError
-from vinotap.messages import assistant, image, system, tool, tool_result, user
+from vinotap.messages import assistant, audio, document, image, system, tool, tool_result, user
 
 __all__ = [
     "AsyncClient",
@@ -18,6 +18,8 @@ __all__ = [
     "VinotapError",
     "__version__",
     "assistant",
+    "audio",
+    "document",
     "image",
     "system",
     "tool",

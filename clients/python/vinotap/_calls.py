@@ -4,24 +4,30 @@ import copy
 import hashlib
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self, TypedDict
 
 import grpc
 
 from vinotap._pool import Attempt, Pool, Replica
 from vinotap._routing import Call
+from vinotap.messages import File
 from vinotap.metadata import EXACT_MODEL
 from vinotap.v1.budget_pb2 import Budget
+from vinotap.v1.embedding_pb2 import EmbedRequest, RerankRequest
 from vinotap.v1.entropy_pb2 import FutureEntropy
 from vinotap.v1.generation_pb2 import (
     AutocompleteRequest,
     GenerateRequest,
     OutputFormat,
+    Prompt,
     ReasoningEffort,
+    TokenIds,
     TokenizeRequest,
     ToolChoice,
 )
-from vinotap.v1.message_pb2 import Message, Tool
+from vinotap.v1.message_pb2 import Message, Part, Tool
+from vinotap.v1.transcription_pb2 import TranscribeRequest
 
 DEFAULT_TARGET = "localhost:50051"
 
@@ -29,6 +35,7 @@ _OPENING_BYTES = 256
 HEALTHY = b"\x08\x01"  # a HealthCheckResponse of SERVING, which spares the client a dependency
 
 Source = str | Sequence[Message]
+Inputs = str | Iterable[str | Sequence[int] | Prompt]
 
 _CHANNEL_OPTIONS = {
     # Log probabilities can outgrow gRPC's 4 MiB.
@@ -92,6 +99,37 @@ class Options(ChatOptions, total=False):
     truncate: bool
     thinking_budget: int | None
     repetition_window: int | None
+
+
+class ModelOptions(TypedDict, total=False):
+    model: str
+    keep_alive_seconds: float | None
+
+
+class EmbedOptions(ModelOptions, total=False):
+    """The fields of EmbedRequest; embedding.proto explains each."""
+
+    dimensions: int | None
+    truncate: bool
+    prompt_name: str
+    normalize: bool | None
+
+
+class RerankOptions(ModelOptions, total=False):
+    """The fields of RerankRequest; embedding.proto explains each."""
+
+    top_n: int | None
+    truncate: bool
+    max_tokens_per_document: int | None
+
+
+class TranscribeOptions(ModelOptions, total=False):
+    """The fields of TranscribeRequest; transcription.proto explains each."""
+
+    language: str
+    prompt: str
+    translate: bool
+    temperature: float
 
 
 class Connection:
@@ -192,18 +230,52 @@ def tokenize_request(source: Source, options: ChatOptions) -> TokenizeRequest:
     return TokenizeRequest(**fields)
 
 
+def embed_request(inputs: Inputs | EmbedRequest, options: EmbedOptions) -> EmbedRequest:
+    if isinstance(inputs, EmbedRequest):
+        _refuse_options(inputs, options)
+        return inputs
+    return EmbedRequest(inputs=map(_prompt, [inputs] if isinstance(inputs, str) else inputs), **options)
+
+
+def _prompt(given: str | Sequence[int] | Prompt) -> Prompt:
+    if isinstance(given, Prompt):
+        return given
+    return Prompt(text=given) if isinstance(given, str) else Prompt(tokens=TokenIds(ids=given))
+
+
+def rerank_request(query: str | RerankRequest, documents: Iterable[str], options: RerankOptions) -> RerankRequest:
+    if isinstance(query, RerankRequest):
+        _refuse_options(query, options or documents)
+        return query
+    # Protobuf would make a document of each letter of a string.
+    return RerankRequest(query=query, documents=[documents] if isinstance(documents, str) else documents, **options)
+
+
+def transcribe_request(audio: File | TranscribeRequest, options: TranscribeOptions) -> TranscribeRequest:
+    if isinstance(audio, TranscribeRequest):
+        _refuse_options(audio, options)
+        return audio
+    return TranscribeRequest(audio=audio if isinstance(audio, bytes) else Path(audio).read_bytes(), **options)
+
+
+def _refuse_options(request: object, options: object) -> None:
+    if options:
+        raise TypeError(f"Pass either a whole {type(request).__name__} or its fields, not both.")
+
+
+def _mark_of(part: Part) -> bytes:
+    """Files are told apart by their last bytes, since their headers are often alike."""
+    if (kind := part.WhichOneof("kind")) in (None, "text"):
+        return part.text[:_OPENING_BYTES].encode()
+    file = getattr(part, str(kind))
+    return bytes(file.data[-_OPENING_BYTES:] or file.url[-_OPENING_BYTES:].encode())
+
+
 def affinity_key(affinity: str | None, request: GenerateRequest) -> str | None:
     """A key that is equal for requests that are likely to share a prefix in the KV cache."""
     if not (key := affinity or request.conversation_id):
         parts = (part for message in request.messages[:8] for part in message.content[:8])
-        # Images are told apart by their last bytes, since their headers are often alike.
-        pieces = (
-            part.text[:_OPENING_BYTES].encode()
-            or part.image.data[-_OPENING_BYTES:]
-            or part.image.url[-_OPENING_BYTES:].encode()
-            for part in parts
-        )
-        opening = request.prompt[:_OPENING_BYTES].encode() or b"".join(pieces)
+        opening = request.prompt[:_OPENING_BYTES].encode() or b"".join(map(_mark_of, parts))
         return hashlib.sha256(opening[:_OPENING_BYTES]).hexdigest() if len(opening) >= _OPENING_BYTES else None
     # Metadata must be short, printable ASCII; a proxy needs only equal values for equal keys.
     if len(key) > 128 or not (key.isascii() and key.isprintable()) or key != key.strip():

@@ -19,11 +19,13 @@ from vinotap import names
 from vinotap.errors import VinotapError, translate
 from vinotap.v1 import (
     conversation_pb2_grpc,
+    embedding_pb2_grpc,
     generation_pb2_grpc,
     model_pb2_grpc,
     response_pb2_grpc,
     status_pb2,
     status_pb2_grpc,
+    transcription_pb2_grpc,
 )
 
 _STUBS = (
@@ -32,6 +34,8 @@ _STUBS = (
     response_pb2_grpc.ResponseServiceStub,
     status_pb2_grpc.StatusServiceStub,
     model_pb2_grpc.ModelServiceStub,
+    embedding_pb2_grpc.EmbeddingServiceStub,
+    transcription_pb2_grpc.TranscriptionServiceStub,
 )
 _LOAD_BOUND = 1.5  # affinity gives way once a replica's load is this many times the mean
 _SHUN_SECONDS = 2

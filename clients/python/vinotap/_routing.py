@@ -4,6 +4,7 @@ Nothing here blocks. A plan is a generator that yields what to wait for, so that
 """
 
 import copy
+import itertools
 import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from vinotap import metadata, names
 from vinotap._pool import Attempt, Pool, Replica, Route
 from vinotap.errors import VinotapError
 from vinotap.v1 import status_pb2
-from vinotap.v1.status_pb2 import HostedModel, Model
+from vinotap.v1.status_pb2 import HostedModel, Model, Task
 
 _REFRESH_SECONDS = 2  # an older status is asked for again, in the background
 _EXPIRY_SECONDS = 30  # an older status, as an idle client has, is asked for again before the call
@@ -24,6 +25,12 @@ _GRACE_SECONDS = 0.25  # the wait for a status that the call can do without
 # A lone address may be a proxy, which needs a moment to notice that one of its replicas is gone.
 _LONE_RETRY_DELAYS = (0.3, 0.7)
 _NOT_MENDED_SOON = ("OVERLOADED", "MODEL_LOADING", "MODEL_FAILED", "STORE_UNAVAILABLE")
+_TASKS = {
+    **dict.fromkeys(("Generate", "GenerateUnary", "Autocomplete"), status_pb2.TASK_GENERATE),
+    "Embed": status_pb2.TASK_EMBED,
+    "Rerank": status_pb2.TASK_RERANK,
+    "Transcribe": status_pb2.TASK_TRANSCRIBE,
+}
 
 Result = TypeVar("Result")
 
@@ -61,9 +68,9 @@ class Plan:
         self._began = time.monotonic()
         self.is_lone = len(self._replicas) == 1
 
-    def attempts(self, model: str | None, key: str | None) -> Iterator[Wait | Attempt]:
+    def attempts(self, model: str | None, key: str | None, method: str) -> Iterator[Wait | Attempt]:
         """Yields attempts until the caller stops, or raises once none is left. A `model` of None suits any replica."""
-        route = yield from self.route(model)
+        route = yield from self.route(model, method=method)
         delays = list(_LONE_RETRY_DELAYS) if self.is_lone and not self._is_pinned else []
         tried, errors = set[tuple[Replica, str | None]](), list[VinotapError]()
         while True:
@@ -72,24 +79,26 @@ class Plan:
                 tried.add((replica, route.name))
                 yield Attempt(replica, route, self._pool.lock, self._left(), time.monotonic() - self._began, errors)
                 if errors[-1].reason == "MODEL_NOT_FOUND":
-                    route = yield from self.route(model, afresh=True)
+                    route = yield from self.route(model, afresh=True, method=method)
             elif delays and errors[-1].reason not in _NOT_MENDED_SOON:
                 tried.clear()
                 yield Wait(None, delays.pop(0))
             else:
                 raise _most_telling([error for error in errors if error.reason != "MODEL_NOT_FOUND"] or errors)
 
-    def route(self, model: str | None, afresh: bool = False) -> Steps[Route]:
+    def route(self, model: str | None, afresh: bool = False, method: str = "") -> Steps[Route]:
         if model is None or self.is_lone:
             return Route(dict.fromkeys(self._replicas, ""))
-        outcomes = yield from self._learn(afresh, lambda _: self._is_certain(model))
+        task = _TASKS.get(method)
+        outcomes = yield from self._learn(afresh, lambda _: self._is_certain(model, task))
         try:
-            return self._route_by_memory(model)
+            return self._route_by_memory(model, task)
         except VinotapError as error:
             if not afresh and len(outcomes) < len(self._replicas):
-                return (yield from self.route(model, afresh=True))
+                return (yield from self.route(model, afresh=True, method=method))
             self._require_an_answer(outcomes.values())  # a caller with a wrong key is not told the names
-            if unheard := [replica.address for replica in self._replicas if not replica.hosted]:
+            unheard = [replica.address for replica in self._replicas if not replica.hosted]
+            if unheard and (error.reason == "MODEL_NOT_FOUND" or not model):
                 raise _unavailable(f"{error} It may be on {', '.join(unheard)}, which has not answered yet.") from None
             raise
 
@@ -131,19 +140,32 @@ class Plan:
         self._require_an_answer(outcomes.values())
         return [outcome.model for outcome in outcomes.values() if not isinstance(outcome, VinotapError)]
 
-    def _route_by_memory(self, model: str) -> Route:
+    def _route_by_memory(self, model: str, task: Task.ValueType | None) -> Route:
         hosted = [(replica, one) for replica in self._replicas for one in replica.hosted]
         models = [one for _, one in hosted]
+        if not model.partition(":")[0] and models:
+            default = names.default_for(task or status_pb2.TASK_GENERATE, models)
+            if default and names.are_several(models):
+                model = default.model.id + model
+            elif task and not default:
+                # A model that was never loaded may have the task. Its service can tell.
+                if unread := {replica: "" for replica, one in hosted if not names.task_of(one.model)}:
+                    return Route(unread)
+                raise names.lacking(task, "", models)
         known, suffix = names.split(model, models)
         if not names.are_several(models):
             return Route({replica: one.model.id for replica, one in hosted}, model)
-        hosts = {replica: one.model.id for replica, one in hosted if known in names.names_of(one)}
-        return Route(hosts, known + suffix, is_exact=True)
+        hosts = {replica: one for replica, one in hosted if known in names.names_of(one)}
+        # Refused here, since a service could name only its own models that have the task.
+        if task and all(names.task_of(one.model) not in (task, status_pb2.TASK_UNSPECIFIED) for one in hosts.values()):
+            raise names.lacking(task, known, models)
+        return Route({replica: one.model.id for replica, one in hosts.items()}, known + suffix, is_exact=True)
 
-    def _is_certain(self, model: str) -> bool:
+    def _is_certain(self, model: str, task: Task.ValueType | None) -> bool:
         """True if no replica that has yet to answer could change which model the name means."""
         if not model:
-            return bool(self._replicas[0].hosted)
+            heard = itertools.takewhile(bool, (replica.hosted for replica in self._replicas))
+            return any(names.default_for(task or status_pb2.TASK_GENERATE, hosted) for hosted in heard)
         return any(model in names.names_of(one) for replica in self._replicas for one in replica.hosted)
 
     def _survey(self) -> Steps[list[Replica]]:

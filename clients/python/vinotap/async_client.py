@@ -1,17 +1,18 @@
 """The asyncio client."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Iterator, Sequence
 from typing import Any, Self, Unpack, cast
 
 import grpc
 
 from vinotap import _calls, names
-from vinotap._calls import ChatOptions, Options, Source
+from vinotap._calls import ChatOptions, EmbedOptions, Inputs, Options, RerankOptions, Source, TranscribeOptions
 from vinotap._pool import Attempt
 from vinotap._routing import Call, Plan, Result, Steps, Wait
 from vinotap.errors import incomplete_stream, translate
-from vinotap.v1 import conversation_pb2, model_pb2, response_pb2, status_pb2
+from vinotap.messages import File
+from vinotap.v1 import conversation_pb2, embedding_pb2, model_pb2, response_pb2, status_pb2, transcription_pb2
 from vinotap.v1 import generation_pb2 as pb
 
 _BACKGROUND: set[asyncio.Task[Any]] = set()  # the event loop holds only weak references to tasks
@@ -22,7 +23,7 @@ class AsyncClient(_calls.Connection):
 
     _channels = grpc.aio
 
-    async def generate(
+    def generate(
         self,
         source: Source | pb.GenerateRequest,
         *,
@@ -30,23 +31,8 @@ class AsyncClient(_calls.Connection):
         affinity: str | None = None,
         **options: Unpack[Options],
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
-        request, accepted = _calls.generate_request(source, options), False
-        key = _calls.affinity_key(affinity, request)
-        attempts = (await self._plan(timeout)).attempts(request.model, key)
-        while True:
-            with await self._next(attempts) as attempt:
-                call, finished = self._start(attempt, "Generate", request, key), False
-                try:
-                    async for event in call:
-                        opens, finished = event.HasField("accepted"), finished or event.HasField("done")
-                        if not (opens and accepted):  # a retry is accepted again
-                            accepted, attempt.streamed = True, not opens
-                            yield event
-                finally:
-                    call.cancel()
-                if not finished:
-                    raise incomplete_stream()
-                return
+        request = _calls.generate_request(source, options)
+        return self._stream("Generate", request, "accepted", timeout, _calls.affinity_key(affinity, request))
 
     async def generate_unary(
         self,
@@ -69,7 +55,7 @@ class AsyncClient(_calls.Connection):
         key, rest = _calls.affinity_key(affinity, pb.GenerateRequest()), aiter(requests)
         if (first := await anext(rest, None)) is None:
             return
-        with await self._next((await self._plan(None)).attempts(model or first.model, key)) as attempt:
+        with await self._next((await self._plan(None)).attempts(model or first.model, key, "Autocomplete")) as attempt:
             attempt.streamed, name = True, attempt.route.name or model or first.model
             call = self._start(attempt, "Autocomplete", _named(first, rest, name), key)
             try:
@@ -87,6 +73,38 @@ class AsyncClient(_calls.Connection):
     async def detokenize(self, token_ids: Sequence[int], *, model: str = "", timeout: float | None = None) -> str:
         request = pb.DetokenizeRequest(token_ids=token_ids, model=model)
         return str((await self._call("Detokenize", request, timeout, model)).text)
+
+    async def embed(
+        self,
+        inputs: Inputs | embedding_pb2.EmbedRequest,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> embedding_pb2.EmbedResponse:
+        request = _calls.embed_request(inputs, options)
+        reply: embedding_pb2.EmbedResponse = await self._call("Embed", request, timeout, request.model)
+        return reply
+
+    async def rerank(
+        self,
+        query: str | embedding_pb2.RerankRequest,
+        documents: Iterable[str] = (),
+        *,
+        timeout: float | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> embedding_pb2.RerankResponse:
+        request = _calls.rerank_request(query, documents, options)
+        reply: embedding_pb2.RerankResponse = await self._call("Rerank", request, timeout, request.model)
+        return reply
+
+    def transcribe(
+        self,
+        audio: File | transcription_pb2.TranscribeRequest,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[TranscribeOptions],
+    ) -> AsyncGenerator[transcription_pb2.TranscribeResponse, None]:
+        return self._stream("Transcribe", _calls.transcribe_request(audio, options), "started", timeout)
 
     async def conversation(
         self, conversation_id: str, *, timeout: float | None = None
@@ -182,10 +200,29 @@ class AsyncClient(_calls.Connection):
     async def _call(
         self, method: str, request: object, timeout: float | None, model: str | None = None, key: str | None = None
     ) -> Any:
-        attempts = (await self._plan(timeout)).attempts(model, key)
+        attempts = (await self._plan(timeout)).attempts(model, key, method)
         while True:
             with await self._next(attempts) as attempt:
                 return await self._start(attempt, method, request, key)
+
+    async def _stream(
+        self, method: str, request: Any, opening: str, timeout: float | None, key: str | None = None
+    ) -> AsyncGenerator[Any, None]:
+        attempts, has_opened = (await self._plan(timeout)).attempts(request.model, key, method), False
+        while True:
+            with await self._next(attempts) as attempt:
+                call, finished = self._start(attempt, method, request, key), False
+                try:
+                    async for event in call:
+                        opens, finished = event.HasField(opening), finished or event.HasField("done")
+                        if not (opens and has_opened):  # a retry opens again
+                            has_opened, attempt.streamed = True, not opens
+                            yield event
+                finally:
+                    call.cancel()
+                if not finished:
+                    raise incomplete_stream()
+                return
 
     async def _plan(self, timeout: float | None) -> Plan:
         if self._pool.is_stale:

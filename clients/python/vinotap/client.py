@@ -9,11 +9,12 @@ from typing import Any, Self, Unpack, cast
 import grpc
 
 from vinotap import _calls, names
-from vinotap._calls import ChatOptions, Options, Source
+from vinotap._calls import ChatOptions, EmbedOptions, Inputs, Options, RerankOptions, Source, TranscribeOptions
 from vinotap._pool import Attempt
 from vinotap._routing import Call, Plan, Result, Steps, Wait
 from vinotap.errors import incomplete_stream, translate
-from vinotap.v1 import conversation_pb2, model_pb2, response_pb2, status_pb2
+from vinotap.messages import File
+from vinotap.v1 import conversation_pb2, embedding_pb2, model_pb2, response_pb2, status_pb2, transcription_pb2
 from vinotap.v1 import generation_pb2 as pb
 
 
@@ -36,23 +37,8 @@ class Client(_calls.Connection):
         **options: Unpack[Options],
     ) -> Generator[pb.GenerateResponse, None, None]:
         """Yields a reply's events. Closing or dropping the generator cancels the request."""
-        request, accepted = _calls.generate_request(source, options), False
-        key = _calls.affinity_key(affinity, request)
-        attempts = (self._plan(timeout)).attempts(request.model, key)
-        while True:
-            with self._next(attempts) as attempt:
-                call, finished = self._start(attempt, "Generate", request, key), False
-                try:
-                    for event in call:
-                        opens, finished = event.HasField("accepted"), finished or event.HasField("done")
-                        if not (opens and accepted):  # a retry is accepted again
-                            accepted, attempt.streamed = True, not opens
-                            yield event
-                finally:
-                    call.cancel()
-                if not finished:
-                    raise incomplete_stream()
-                return
+        request = _calls.generate_request(source, options)
+        return self._stream("Generate", request, "accepted", timeout, _calls.affinity_key(affinity, request))
 
     def generate_unary(
         self,
@@ -80,7 +66,7 @@ class Client(_calls.Connection):
         key, rest = _calls.affinity_key(affinity, pb.GenerateRequest()), iter(requests)
         if (first := next(rest, None)) is None:
             return
-        with self._next((self._plan(None)).attempts(model or first.model, key)) as attempt:
+        with self._next((self._plan(None)).attempts(model or first.model, key, "Autocomplete")) as attempt:
             attempt.streamed, name = True, attempt.route.name or model or first.model
             named = (_calls.for_model(request, name) for request in itertools.chain([first], rest))
             call = self._start(attempt, "Autocomplete", named, key)
@@ -96,6 +82,41 @@ class Client(_calls.Connection):
     def detokenize(self, token_ids: Sequence[int], *, model: str = "", timeout: float | None = None) -> str:
         request = pb.DetokenizeRequest(token_ids=token_ids, model=model)
         return str((self._call("Detokenize", request, timeout, model)).text)
+
+    def embed(
+        self,
+        inputs: Inputs | embedding_pb2.EmbedRequest,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> embedding_pb2.EmbedResponse:
+        """The vector of one text, or of each of several inputs, which are texts or lists of token ids."""
+        request = _calls.embed_request(inputs, options)
+        reply: embedding_pb2.EmbedResponse = self._call("Embed", request, timeout, request.model)
+        return reply
+
+    def rerank(
+        self,
+        query: str | embedding_pb2.RerankRequest,
+        documents: Iterable[str] = (),
+        *,
+        timeout: float | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> embedding_pb2.RerankResponse:
+        """The documents' indexes and scores, the best first."""
+        request = _calls.rerank_request(query, documents, options)
+        reply: embedding_pb2.RerankResponse = self._call("Rerank", request, timeout, request.model)
+        return reply
+
+    def transcribe(
+        self,
+        audio: File | transcription_pb2.TranscribeRequest,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[TranscribeOptions],
+    ) -> Generator[transcription_pb2.TranscribeResponse, None, None]:
+        """Yields the events of a recording's transcript. `audio` is a local file or its bytes."""
+        return self._stream("Transcribe", _calls.transcribe_request(audio, options), "started", timeout)
 
     def conversation(
         self, conversation_id: str, *, timeout: float | None = None
@@ -199,10 +220,30 @@ class Client(_calls.Connection):
     def _call(
         self, method: str, request: object, timeout: float | None, model: str | None = None, key: str | None = None
     ) -> Any:
-        attempts = (self._plan(timeout)).attempts(model, key)
+        attempts = (self._plan(timeout)).attempts(model, key, method)
         while True:
             with self._next(attempts) as attempt:
                 return self._start(attempt, method, request, key)
+
+    def _stream(
+        self, method: str, request: Any, opening: str, timeout: float | None, key: str | None = None
+    ) -> Generator[Any, None, None]:
+        """A stream that begins with the event `opening` and ends with `done`. It is retried until a second event."""
+        attempts, has_opened = self._plan(timeout).attempts(request.model, key, method), False
+        while True:
+            with self._next(attempts) as attempt:
+                call, finished = self._start(attempt, method, request, key), False
+                try:
+                    for event in call:
+                        opens, finished = event.HasField(opening), finished or event.HasField("done")
+                        if not (opens and has_opened):  # a retry opens again
+                            has_opened, attempt.streamed = True, not opens
+                            yield event
+                finally:
+                    call.cancel()
+                if not finished:
+                    raise incomplete_stream()
+                return
 
     def _plan(self, timeout: float | None) -> Plan:
         if self._pool.is_stale:

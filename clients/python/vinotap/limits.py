@@ -7,13 +7,14 @@ from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import DecodeError
 
 from vinotap.errors import VinotapError
+from vinotap.v1.embedding_pb2 import EmbedRequest, RerankRequest
 from vinotap.v1.generation_pb2 import GenerateRequest, TokenizeRequest
 
 MIB = 1024 * 1024
 
 _FIELD_WEIGHT = 10  # against a token id
 _VARINT, _FIXED_64, _DELIMITED = 0, 1, 2
-_PICTURE_URL = "vinotap.v1.Image.url"
+_FILE_URLS = ("vinotap.v1.Image.url", "vinotap.v1.Document.url", "vinotap.v1.Audio.url")  # a data URI is not text
 
 
 class Limits(Protocol):
@@ -31,9 +32,15 @@ class Limits(Protocol):
     def max_tools(self) -> int: ...
     @property
     def max_stop_strings(self) -> int: ...
+    @property
+    def max_inputs(self) -> int: ...
 
 
-def require_counts(request: GenerateRequest | TokenizeRequest, limits: Limits) -> None:
+def require_counts(request: GenerateRequest | TokenizeRequest | EmbedRequest | RerankRequest, limits: Limits) -> None:
+    if isinstance(request, EmbedRequest | RerankRequest):
+        field = "inputs" if isinstance(request, EmbedRequest) else "documents"
+        _require_at_most(field, len(getattr(request, field)), "entries", "max_inputs", limits)
+        return
     for field, name in ("messages", "max_messages"), ("tools", "max_tools"), ("stop", "max_stop_strings"):
         _require_at_most(field, len(getattr(request, field, ())), "entries", name, limits)
     images = sum(part.HasField("image") for message in request.messages for part in message.content)
@@ -84,7 +91,7 @@ def _measure(payload: bytes, root: Descriptor, most_values: int) -> tuple[int, i
                     unread.append((start, at, field.message_type))
                 elif field.type == FieldDescriptor.TYPE_INT32:  # packed, with up to 3 bytes to a token
                     values += length // 3
-                elif field.type == FieldDescriptor.TYPE_STRING and field.full_name != _PICTURE_URL:
+                elif field.type == FieldDescriptor.TYPE_STRING and field.full_name not in _FILE_URLS:
                     text += length
     return values, text
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16vinotap/v1/error.proto\x12\nvinotap.v1\"C\n\x07\x46\x61ilure\x12\'\n\x06reason\x18\x01 \x01(\x0e\x32\x17.vinotap.v1.ErrorReason\x12\x0f\n\x07message\x18\x02 \x01(\t*\xd8\x05\n\x0b\x45rrorReason\x12\x1c\n\x18\x45RROR_REASON_UNSPECIFIED\x10\x00\x12\x1e\n\x1a\x45RROR_REASON_INVALID_VALUE\x10\x01\x12\x1c\n\x18\x45RROR_REASON_UNSUPPORTED\x10\x02\x12(\n$ERROR_REASON_CONTEXT_LENGTH_EXCEEDED\x10\x03\x12\x1f\n\x1b\x45RROR_REASON_LIMIT_EXCEEDED\x10\x04\x12\x1e\n\x1a\x45RROR_REASON_INVALID_IMAGE\x10\x05\x12#\n\x1f\x45RROR_REASON_IMAGE_FETCH_FAILED\x10\x06\x12!\n\x1d\x45RROR_REASON_TEMPLATE_REFUSED\x10\x07\x12\x1b\n\x17\x45RROR_REASON_OVERLOADED\x10\x08\x12\x1e\n\x1a\x45RROR_REASON_MODEL_LOADING\x10\t\x12\x1e\n\x1a\x45RROR_REASON_SHUTTING_DOWN\x10\n\x12\x1c\n\x18\x45RROR_REASON_NO_PROGRESS\x10\x0b\x12\x19\n\x15\x45RROR_REASON_INTERNAL\x10\x0c\x12\x1a\n\x16\x45RROR_REASON_NOT_FOUND\x10\r\x12\x19\n\x15\x45RROR_REASON_CONFLICT\x10\x0e\x12\x1b\n\x17\x45RROR_REASON_STORE_FULL\x10\x0f\x12\"\n\x1e\x45RROR_REASON_STORE_UNAVAILABLE\x10\x10\x12%\n!ERROR_REASON_DEADLINE_UNREACHABLE\x10\x11\x12 \n\x1c\x45RROR_REASON_INVALID_API_KEY\x10\x12\x12 \n\x1c\x45RROR_REASON_MODEL_NOT_FOUND\x10\x13\x12\x1d\n\x19\x45RROR_REASON_MODEL_FAILED\x10\x14\x12\"\n\x1e\x45RROR_REASON_PERMISSION_DENIED\x10\x15\x42$\n\nvinotap.v1P\x01Z\x14vinotap/v1;vinotapv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16vinotap/v1/error.proto\x12\nvinotap.v1\"C\n\x07\x46\x61ilure\x12\'\n\x06reason\x18\x01 \x01(\x0e\x32\x17.vinotap.v1.ErrorReason\x12\x0f\n\x07message\x18\x02 \x01(\t*\x9b\x06\n\x0b\x45rrorReason\x12\x1c\n\x18\x45RROR_REASON_UNSPECIFIED\x10\x00\x12\x1e\n\x1a\x45RROR_REASON_INVALID_VALUE\x10\x01\x12\x1c\n\x18\x45RROR_REASON_UNSUPPORTED\x10\x02\x12(\n$ERROR_REASON_CONTEXT_LENGTH_EXCEEDED\x10\x03\x12\x1f\n\x1b\x45RROR_REASON_LIMIT_EXCEEDED\x10\x04\x12\x1e\n\x1a\x45RROR_REASON_INVALID_IMAGE\x10\x05\x12#\n\x1f\x45RROR_REASON_IMAGE_FETCH_FAILED\x10\x06\x12!\n\x1d\x45RROR_REASON_TEMPLATE_REFUSED\x10\x07\x12\x1b\n\x17\x45RROR_REASON_OVERLOADED\x10\x08\x12\x1e\n\x1a\x45RROR_REASON_MODEL_LOADING\x10\t\x12\x1e\n\x1a\x45RROR_REASON_SHUTTING_DOWN\x10\n\x12\x1c\n\x18\x45RROR_REASON_NO_PROGRESS\x10\x0b\x12\x19\n\x15\x45RROR_REASON_INTERNAL\x10\x0c\x12\x1a\n\x16\x45RROR_REASON_NOT_FOUND\x10\r\x12\x19\n\x15\x45RROR_REASON_CONFLICT\x10\x0e\x12\x1b\n\x17\x45RROR_REASON_STORE_FULL\x10\x0f\x12\"\n\x1e\x45RROR_REASON_STORE_UNAVAILABLE\x10\x10\x12%\n!ERROR_REASON_DEADLINE_UNREACHABLE\x10\x11\x12 \n\x1c\x45RROR_REASON_INVALID_API_KEY\x10\x12\x12 \n\x1c\x45RROR_REASON_MODEL_NOT_FOUND\x10\x13\x12\x1d\n\x19\x45RROR_REASON_MODEL_FAILED\x10\x14\x12\"\n\x1e\x45RROR_REASON_PERMISSION_DENIED\x10\x15\x12!\n\x1d\x45RROR_REASON_INVALID_DOCUMENT\x10\x16\x12\x1e\n\x1a\x45RROR_REASON_INVALID_AUDIO\x10\x17\x42$\n\nvinotap.v1P\x01Z\x14vinotap/v1;vinotapv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,7 +33,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\nvinotap.v1P\001Z\024vinotap/v1;vinotapv1'
   _globals['_ERRORREASON']._serialized_start=108
-  _globals['_ERRORREASON']._serialized_end=836
+  _globals['_ERRORREASON']._serialized_end=903
   _globals['_FAILURE']._serialized_start=38
   _globals['_FAILURE']._serialized_end=105
 # @@protoc_insertion_point(module_scope)

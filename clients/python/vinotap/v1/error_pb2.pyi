@@ -67,6 +67,10 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     """UNAVAILABLE: the model could not load, crashed or hung, and is being tried again. Retry."""
     ERROR_REASON_PERMISSION_DENIED: _ErrorReason.ValueType  # 21
     """PERMISSION_DENIED: the call needs an operator's key."""
+    ERROR_REASON_INVALID_DOCUMENT: _ErrorReason.ValueType  # 22
+    """INVALID_ARGUMENT: a document cannot be read."""
+    ERROR_REASON_INVALID_AUDIO: _ErrorReason.ValueType  # 23
+    """INVALID_ARGUMENT: a recording cannot be decoded."""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """Why a call failed. The status carries a google.rpc.ErrorInfo whose domain is "vinotap" and whose
@@ -118,6 +122,10 @@ ERROR_REASON_MODEL_FAILED: ErrorReason.ValueType  # 20
 """UNAVAILABLE: the model could not load, crashed or hung, and is being tried again. Retry."""
 ERROR_REASON_PERMISSION_DENIED: ErrorReason.ValueType  # 21
 """PERMISSION_DENIED: the call needs an operator's key."""
+ERROR_REASON_INVALID_DOCUMENT: ErrorReason.ValueType  # 22
+"""INVALID_ARGUMENT: a document cannot be read."""
+ERROR_REASON_INVALID_AUDIO: ErrorReason.ValueType  # 23
+"""INVALID_ARGUMENT: a recording cannot be decoded."""
 Global___ErrorReason: _TypeAlias = ErrorReason  # noqa: Y015
 
 @_typing.final

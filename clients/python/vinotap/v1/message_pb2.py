@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18vinotap/v1/message.proto\x12\nvinotap.v1\"\xad\x01\n\x07Message\x12\x1e\n\x04role\x18\x01 \x01(\x0e\x32\x10.vinotap.v1.Role\x12!\n\x07\x63ontent\x18\x02 \x03(\x0b\x32\x10.vinotap.v1.Part\x12\x0c\n\x04name\x18\x03 \x01(\t\x12(\n\ntool_calls\x18\x04 \x03(\x0b\x32\x14.vinotap.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\x12\x11\n\treasoning\x18\x06 \x01(\t\"B\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\"\n\x05image\x18\x02 \x01(\x0b\x32\x11.vinotap.v1.ImageH\x00\x42\x06\n\x04kind\"Y\n\x05Image\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x12\'\n\x06\x64\x65tail\x18\x03 \x01(\x0e\x32\x17.vinotap.v1.ImageDetailB\x08\n\x06source\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08*_\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bROLE_SYSTEM\x10\x01\x12\r\n\tROLE_USER\x10\x02\x12\x12\n\x0eROLE_ASSISTANT\x10\x03\x12\r\n\tROLE_TOOL\x10\x04*o\n\x0bImageDetail\x12\x1c\n\x18IMAGE_DETAIL_UNSPECIFIED\x10\x00\x12\x15\n\x11IMAGE_DETAIL_AUTO\x10\x01\x12\x14\n\x10IMAGE_DETAIL_LOW\x10\x02\x12\x15\n\x11IMAGE_DETAIL_HIGH\x10\x03\x42$\n\nvinotap.v1P\x01Z\x14vinotap/v1;vinotapv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18vinotap/v1/message.proto\x12\nvinotap.v1\"\xad\x01\n\x07Message\x12\x1e\n\x04role\x18\x01 \x01(\x0e\x32\x10.vinotap.v1.Role\x12!\n\x07\x63ontent\x18\x02 \x03(\x0b\x32\x10.vinotap.v1.Part\x12\x0c\n\x04name\x18\x03 \x01(\t\x12(\n\ntool_calls\x18\x04 \x03(\x0b\x32\x14.vinotap.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\x12\x11\n\treasoning\x18\x06 \x01(\t\"\x90\x01\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\"\n\x05image\x18\x02 \x01(\x0b\x32\x11.vinotap.v1.ImageH\x00\x12(\n\x08\x64ocument\x18\x03 \x01(\x0b\x32\x14.vinotap.v1.DocumentH\x00\x12\"\n\x05\x61udio\x18\x04 \x01(\x0b\x32\x11.vinotap.v1.AudioH\x00\x42\x06\n\x04kind\"h\n\x05Image\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x12\'\n\x06\x64\x65tail\x18\x03 \x01(\x0e\x32\x17.vinotap.v1.ImageDetail\x12\r\n\x05pages\x18\x04 \x01(\tB\x08\n\x06source\"y\n\x08\x44ocument\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\r\n\x05pages\x18\x04 \x01(\t\x12\'\n\x06\x64\x65tail\x18\x05 \x01(\x0e\x32\x17.vinotap.v1.ImageDetailB\x08\n\x06source\"B\n\x05\x41udio\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x12\x10\n\x08language\x18\x03 \x01(\tB\x08\n\x06source\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08*_\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bROLE_SYSTEM\x10\x01\x12\r\n\tROLE_USER\x10\x02\x12\x12\n\x0eROLE_ASSISTANT\x10\x03\x12\r\n\tROLE_TOOL\x10\x04*o\n\x0bImageDetail\x12\x1c\n\x18IMAGE_DETAIL_UNSPECIFIED\x10\x00\x12\x15\n\x11IMAGE_DETAIL_AUTO\x10\x01\x12\x14\n\x10IMAGE_DETAIL_LOW\x10\x02\x12\x15\n\x11IMAGE_DETAIL_HIGH\x10\x03\x42$\n\nvinotap.v1P\x01Z\x14vinotap/v1;vinotapv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,18 +32,22 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'vinotap.v1.message_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\nvinotap.v1P\001Z\024vinotap/v1;vinotapv1'
-  _globals['_ROLE']._serialized_start=511
-  _globals['_ROLE']._serialized_end=606
-  _globals['_IMAGEDETAIL']._serialized_start=608
-  _globals['_IMAGEDETAIL']._serialized_end=719
+  _globals['_ROLE']._serialized_start=796
+  _globals['_ROLE']._serialized_end=891
+  _globals['_IMAGEDETAIL']._serialized_start=893
+  _globals['_IMAGEDETAIL']._serialized_end=1004
   _globals['_MESSAGE']._serialized_start=41
   _globals['_MESSAGE']._serialized_end=214
-  _globals['_PART']._serialized_start=216
-  _globals['_PART']._serialized_end=282
-  _globals['_IMAGE']._serialized_start=284
-  _globals['_IMAGE']._serialized_end=373
-  _globals['_TOOLCALL']._serialized_start=375
-  _globals['_TOOLCALL']._serialized_end=430
-  _globals['_TOOL']._serialized_start=432
-  _globals['_TOOL']._serialized_end=509
+  _globals['_PART']._serialized_start=217
+  _globals['_PART']._serialized_end=361
+  _globals['_IMAGE']._serialized_start=363
+  _globals['_IMAGE']._serialized_end=467
+  _globals['_DOCUMENT']._serialized_start=469
+  _globals['_DOCUMENT']._serialized_end=590
+  _globals['_AUDIO']._serialized_start=592
+  _globals['_AUDIO']._serialized_end=658
+  _globals['_TOOLCALL']._serialized_start=660
+  _globals['_TOOLCALL']._serialized_end=715
+  _globals['_TOOL']._serialized_start=717
+  _globals['_TOOL']._serialized_end=794
 # @@protoc_insertion_point(module_scope)

@@ -85,6 +85,38 @@ STATE_STOPPING: State.ValueType  # 3
 """The service is shutting down."""
 Global___State: _TypeAlias = State  # noqa: Y015
 
+class _Task:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _TaskEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Task.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    TASK_UNSPECIFIED: _Task.ValueType  # 0
+    """Not known, since its files have not been read yet. Services of the first release send it for every model."""
+    TASK_GENERATE: _Task.ValueType  # 1
+    """GenerationService."""
+    TASK_EMBED: _Task.ValueType  # 2
+    """EmbeddingService.Embed."""
+    TASK_RERANK: _Task.ValueType  # 3
+    """EmbeddingService.Rerank."""
+    TASK_TRANSCRIBE: _Task.ValueType  # 4
+    """TranscriptionService."""
+
+class Task(_Task, metaclass=_TaskEnumTypeWrapper):
+    """What a model is for."""
+
+TASK_UNSPECIFIED: Task.ValueType  # 0
+"""Not known, since its files have not been read yet. Services of the first release send it for every model."""
+TASK_GENERATE: Task.ValueType  # 1
+"""GenerationService."""
+TASK_EMBED: Task.ValueType  # 2
+"""EmbeddingService.Embed."""
+TASK_RERANK: Task.ValueType  # 3
+"""EmbeddingService.Rerank."""
+TASK_TRANSCRIBE: Task.ValueType  # 4
+"""TranscriptionService."""
+Global___Task: _TypeAlias = Task  # noqa: Y015
+
 @_typing.final
 class GetStatusRequest(_message.Message):
     """Asks for the status."""
@@ -249,6 +281,8 @@ class Model(_message.Message):
     CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
     INFILL_FIELD_NUMBER: _builtins.int
     LICENSE_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
+    DIMENSIONS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The name that replies carry."""
     family: _builtins.str
@@ -283,6 +317,10 @@ class Model(_message.Message):
     """Whether it has the tokens to fill in the middle, and so takes a `suffix`."""
     license: _builtins.str
     """Its licence as its files state it: the text of its licence file, else the name in its model card. It may be empty."""
+    task: Global___Task.ValueType
+    """What it is for, as its files tell."""
+    dimensions: _builtins.int
+    """The length of its vectors, if it embeds."""
     def __init__(
         self,
         *,
@@ -303,10 +341,12 @@ class Model(_message.Message):
         chat_template: _builtins.str = ...,
         infill: _builtins.bool = ...,
         license: _builtins.str = ...,
+        task: Global___Task.ValueType = ...,
+        dimensions: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "context_length", b"context_length", "created", b"created", "device", b"device", "digest", b"digest", "engine", b"engine", "family", b"family", "id", b"id", "infill", b"infill", "license", b"license", "parameters", b"parameters", "precision", b"precision", "size_bytes", b"size_bytes", "thinking", b"thinking", "tools", b"tools", "vision", b"vision", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "context_length", b"context_length", "created", b"created", "device", b"device", "digest", b"digest", "dimensions", b"dimensions", "engine", b"engine", "family", b"family", "id", b"id", "infill", b"infill", "license", b"license", "parameters", b"parameters", "precision", b"precision", "size_bytes", b"size_bytes", "task", b"task", "thinking", b"thinking", "tools", b"tools", "vision", b"vision", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
