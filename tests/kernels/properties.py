@@ -8,10 +8,10 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import erf, softmax
 
 from vinotap_service.models.runtime.kernels.library import Library
-from vinotap_service.models.runtime.kernels.steps import BLOCK_SIZE, Attention, Kind, Rows, Step, Steps
+from vinotap_service.models.runtime.kernels.steps import BLOCK_SIZE, Attention, Kind, Rows, Step, Steps, distance_bias
 from vinotap_service.models.runtime.kernels.weights import Weights
 
 SEEDS = 60
@@ -117,6 +117,7 @@ def activations(library, rng):
     inner = np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)
     for kind, half_angle in ((Kind.SWISH, x / 2), (Kind.GELU, inner)):
         np.testing.assert_allclose(one_step(library, kind, values), x * (1 + np.tanh(half_angle)) / 2, 2e-5, 1e-12)
+    np.testing.assert_allclose(one_step(library, Kind.GELU_ERF, values), x * (1 + erf(x / 2**0.5)) / 2, 1e-6, 2e-6)
 
 
 def norms(library, rng):
@@ -180,6 +181,31 @@ def full_attention(library, rng):
     assert np.linalg.norm(result - shared - expected) < 0.025 * np.linalg.norm(expected)
 
 
+def segment_attention(library, rng):
+    """Each text gets what it gets alone, with or without a bias by distance."""
+    heads, size = rng.integers(1, 4), rng.choice([32, 64, 96])
+    lengths = rng.choice([1, 2, 5, 6, 7, 12, 16, 17, 32, 33, 70], rng.integers(1, 5))
+    layer, longest = Attention(heads, size, rng.choice([0.1, 1, 30]) / size**0.5, is_paged=False), lengths.max()
+    table = rng.choice([0, 3]) * rng.normal(size=(heads, 2 * longest - 1))
+
+    def compute(*texts):
+        begins = np.cumsum([0, *(text.shape[1] for text in texts)], dtype=np.int32)
+        operands = *np.concatenate(texts, axis=1), *[distance_bias(table)] * bool(table.any())
+        return np.split(
+            one_step(library, Kind.SEGMENT_ATTENTION, *operands, paging=[begins], attention=layer), begins[1:-1]
+        )
+
+    texts = [rng.normal(size=(3, length, heads * size)) for length in lengths]
+    for text, result in zip(texts, compute(*texts), strict=True):
+        (queries, keys, values), places = text.reshape(3, -1, heads, size), np.arange(text.shape[1])
+        scores = (
+            np.einsum("qhd,khd->hqk", queries, keys) * layer.scale + table[:, places - places[:, None] + longest - 1]
+        )
+        expected = np.einsum("hqk,khd->qhd", softmax(scores, axis=2), values)
+        np.testing.assert_allclose(result, expected.reshape(result.shape), 0, 2e-4)
+        assert np.array_equal(result, compute(text)[0])
+
+
 def attended(layer, queries, *stored):
     queries, shape = queries.reshape(len(queries), -1, layer.head_size), (-1, layer.key_heads, layer.head_size)
     halves = (one.astype(np.float32).astype(np.float16).astype(float).reshape(shape) for one in stored)
@@ -209,7 +235,18 @@ def program(library, rng):
         assert np.array_equal(result, known[value], equal_nan=True)
 
 
-PROPERTIES = linear_int8, linear_int4, elementwise, activations, norms, rotation, attention, full_attention, program
+PROPERTIES = (
+    linear_int8,
+    linear_int4,
+    elementwise,
+    activations,
+    norms,
+    rotation,
+    attention,
+    full_attention,
+    segment_attention,
+    program,
+)
 
 
 def check(library, holds):

@@ -21,6 +21,7 @@ from vinotap_service.resources import MIB
 log = logging.getLogger(__name__)
 
 _LAYOUT_VERSION = 2  # raise it when derived entries made by older code must not be used
+_CODE_FOLDERS = "encoders", "families", "runtime", "speech", "variants", "verification"
 _SMALL_BYTES = 512 * MIB
 # OpenVINO and oneDNN cache kernels for each batch size, 1.2 MB together, so by default memory grows for thousands of
 # requests. OpenVINO's cache gets the lower limit: its entries are larger, and quick to rebuild from oneDNN's.
@@ -122,7 +123,7 @@ def graph_identity(path: Path) -> object:
 @cache
 def code_digest() -> str:
     """Changes with the code that edits, feeds and verifies graphs."""
-    folders = (Path(__file__).parents[1] / name for name in ("families", "runtime", "variants", "verification"))
+    folders = (Path(__file__).parents[1] / name for name in _CODE_FOLDERS)
     files = sorted(file for folder in folders for file in folder.rglob("*") if file.suffix in (".py", ".cpp", ".h"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 

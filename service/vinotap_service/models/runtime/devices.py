@@ -3,15 +3,19 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
+from vinotap_service.config.schema import ModelOptions
 from vinotap_service.engine.logprobs import Floats
 from vinotap_service.engine.runner import Chunk, tables_for
 from vinotap_service.errors import StartupError, gist
 from vinotap_service.models.runtime.runner import PagedRunner
 
 log = logging.getLogger(__name__)
+
+Opened = TypeVar("Opened")
 
 _TRIAL_TOKENS = 6
 _NEAR_TIE = 0.5  # in logits: a lower precision may pick the other of two tokens this close
@@ -33,27 +37,44 @@ def open_on_best_device(
     open_reference: Callable[[str], PagedRunner] | None = None,
 ) -> PagedRunner:
     """`open_reference` may open the CPU more cheaply, where it is only compared with."""
+
+    def new_check() -> Callable[[PagedRunner], bool]:
+        # The CPU's runner is dropped at once, so two copies are never in memory.
+        reference = _try((open_reference or open_on)("CPU"), prompt)
+        return lambda runner: _agree(_try(runner, prompt, reference.tokens), reference)
+
+    return choose_device(wanted, present, open_on, new_check)
+
+
+def device_for_kernels(options: ModelOptions) -> str:
+    if options.kernels == "native" and options.device not in ("auto", "CPU"):
+        raise StartupError(f"--kernels native is for the CPU; leave it out, or --device {options.device}.")
+    return "CPU" if options.kernels == "native" else options.device
+
+
+def choose_device(
+    wanted: str, present: list[str], open_on: Callable[[str], Opened], new_check: Callable[[], Callable[[Opened], bool]]
+) -> Opened:
+    """`new_check` gives a test of whether a GPU's results are the CPU's."""
     if wanted != "auto":
         if wanted not in present and f"{wanted}.0" not in present:
             raise StartupError(f"There is no device {wanted}; set --device to auto or one of {', '.join(present)}.")
         return open_on(wanted)
     # OpenVINO numbers an integrated GPU 0, so a discrete one is tried first.
     if gpus := sorted((device for device in present if device.startswith("GPU")), reverse=True):
-        # It is dropped at once, so two copies are never in memory.
-        reference = _try((open_reference or open_on)("CPU"), prompt)
+        agrees = new_check()
         for gpu in gpus:
-            if runner := _open_if_it_agrees(gpu, open_on, prompt, reference):
-                return runner
+            if opened := _open_if_it_agrees(gpu, open_on, agrees):
+                return opened
     return open_on("CPU")
 
 
 def _open_if_it_agrees(
-    device: str, open_on: Callable[[str], PagedRunner], prompt: list[int], reference: _Trial
-) -> PagedRunner | None:
+    device: str, open_on: Callable[[str], Opened], agrees: Callable[[Opened], bool]
+) -> Opened | None:
     try:
-        runner = open_on(device)
-        if _agree(_try(runner, prompt, reference.tokens), reference):
-            return runner
+        if agrees(opened := open_on(device)):
+            return opened
         why = "its results differ from the CPU's"
     except Exception as error:  # a driver may fail in any way
         why = gist(error)

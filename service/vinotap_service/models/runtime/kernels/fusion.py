@@ -12,7 +12,7 @@ from openvino import opset13 as ops
 from vinotap_service.models.runtime.attention import CACHES
 from vinotap_service.models.runtime.graph import new_input, nodes_of, vocabulary_projection
 from vinotap_service.models.runtime.kernels.library import Library
-from vinotap_service.models.runtime.kernels.patterns import Match, Patterns
+from vinotap_service.models.runtime.kernels.patterns import Match, Patterns, Segments
 from vinotap_service.models.runtime.kernels.steps import PAGING_INPUTS, Kind, Rows, Step, Steps
 from vinotap_service.models.runtime.kernels.weights import Weights, weights_of
 
@@ -39,11 +39,18 @@ def replace_products(graph: ov.Model, library: Library, vocabulary: int | None =
     graph.validate_nodes_and_infer_types()
 
 
-def fuse(graph: ov.Model, library: Library, shapes: Mapping[str, tuple[int, ...]], tokens: int, context: int) -> None:
+def fuse(
+    graph: ov.Model,
+    library: Library,
+    shapes: Mapping[str, tuple[int, ...]],
+    tokens: int,
+    context: int,
+    segments: Segments | None = None,
+) -> None:
     """`shapes` are those of the inputs for `tokens` tokens. They show which values have a row for each token."""
     general = {name: graph.input(name).get_partial_shape() for name in shapes}
     graph.reshape({name: ov.PartialShape(list(shape)) for name, shape in shapes.items()})
-    _Fusion(graph, library, Patterns(tokens, context)).apply()
+    _Fusion(graph, library, Patterns(tokens, context, segments)).apply()
     graph.reshape(general)
 
 
@@ -114,7 +121,7 @@ class _Fusion:
                 levels[own] = max([0, *(levels[one] + (one in self._matches and not is_native) for one in sources)])
                 if is_native:
                     regions[levels[own]].append(node)
-            heavy = (Kind.LINEAR, Kind.ATTENTION)
+            heavy = (Kind.LINEAR, Kind.ATTENTION, Kind.SEGMENT_ATTENTION)
             light = [one for one in regions.values() if not any(self._match(node).kind in heavy for node in one)]
             if not light:
                 return [regions[level] for level in sorted(regions)]
@@ -142,6 +149,8 @@ class _Fusion:
         inputs[0] = _reshaped(inputs[0], [-1, steps.inputs[0].width])
         if any(node.get_type_name() == _PAGED for node in region):
             steps.block_halves, inputs = self._block_halves, inputs + self._paging
+        elif steps.index_inputs and self._patterns.segments:
+            inputs.append(self._patterns.segments.begins)
         fused = self._library.node(steps, inputs)
         for value in leaving:
             shape, row = list(value.get_shape()), self._patterns.row_shape(value)

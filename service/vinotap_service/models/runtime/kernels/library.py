@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from openvino.utils.node_factory import NodeFactory
 
 from vinotap_service.models.runtime.kernels import steps as records
-from vinotap_service.models.runtime.kernels.steps import PAGING_INPUTS, Constant, Rows, Step, Steps, aligned
+from vinotap_service.models.runtime.kernels.steps import Constant, Rows, Step, Steps, aligned
 from vinotap_service.models.runtime.kernels.weights import Weights
 
 NATIVE_PROGRAM = "NativeProgram"  # the type of the nodes
@@ -38,7 +38,7 @@ class Library:
     def assemble(self, steps: Steps) -> NDArray[np.uint8]:
         """Weights lie in the order of their steps, so that prefetching runs on from each matrix into the next."""
         places, scratch_bytes = steps.scratch_places()
-        first_output = len(steps.inputs) + (1 + len(PAGING_INPUTS)) * bool(steps.block_halves)
+        first_output = len(steps.inputs) + steps.index_inputs
         tensors = {one: index for index, one in [*enumerate(steps.inputs), *enumerate(steps.outputs, first_output)]}
         constants: list[tuple[int, Constant]] = []
         size = aligned(ctypes.sizeof(records.HeaderRecord) + len(steps.steps) * ctypes.sizeof(records.StepRecord))

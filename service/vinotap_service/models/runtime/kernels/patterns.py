@@ -14,6 +14,7 @@ from vinotap_service.models.runtime.kernels.weights import weights_of
 
 _LANES = 16  # in the widest vector
 _SCALE, _OPTIONS = 9, (11, *range(13, 64))  # inputs of PagedAttention; its options include ALiBi, sinks and token types
+_GELUS = {"tanh": Kind.GELU, "erf": Kind.GELU_ERF}
 _FOLDED = {"Convert", "Add", "Multiply", "Divide", "Sqrt", "Reshape", "Unsqueeze"}
 
 
@@ -26,11 +27,19 @@ class Match:
     attention: Attention | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Segments:
+    """The rows are several texts, end to end, and each attends only to itself."""
+
+    begins: ov.Output  # each text's first row, and then the number of rows, as i32
+    bias: NDArray[np.float32] | None = None  # see `distance_bias`
+
+
 class Patterns:
     """`context` is the longest sequence, or 0 to leave attention to OpenVINO."""
 
-    def __init__(self, tokens: int, context: int) -> None:
-        self._tokens, self._context = tokens, context
+    def __init__(self, tokens: int, context: int, segments: Segments | None = None) -> None:
+        self._tokens, self._context, self.segments = tokens, context, segments
         self._by_type: dict[str, list[Callable[[ov.Node], Match | None]]] = {
             "MatMul": [self._linear],
             "PagedAttentionExtension": [self._attention],
@@ -72,9 +81,9 @@ class Patterns:
 
     def _activation(self, node: ov.Node) -> Match | None:
         is_swish = node.get_type_name() == "Swish" and len(node.inputs()) == 1
-        is_gelu = node.get_attributes().get("approximation_mode", "").lower() == "tanh"
-        if (is_swish or is_gelu) and math.prod(self.row_shape(node.output(0))) % _LANES == 0:
-            return Match(Kind.SWISH if is_swish else Kind.GELU, (node.input_value(0),))
+        kind = Kind.SWISH if is_swish else _GELUS.get(node.get_attributes().get("approximation_mode", "").lower())
+        if kind and math.prod(self.row_shape(node.output(0))) % _LANES == 0:
+            return Match(kind, (node.input_value(0),))
         return None
 
     def _elementwise(self, node: ov.Node) -> Match | None:
@@ -175,7 +184,11 @@ class Patterns:
         sources = tuple(one[0] for one in swaps[1:])
         if len(shape) != 2 or shape[1] % 32 or any(self.row_shape(one) != shape for one in sources):
             return None
-        return Match(Kind.ATTENTION, sources, attention=Attention(shape[0], shape[1], scale.item(), is_paged=False))
+        attention = Attention(shape[0], shape[1], scale.item(), is_paged=False)
+        if self.segments:
+            bias = () if self.segments.bias is None else (self.segments.bias,)
+            return Match(Kind.SEGMENT_ATTENTION, (*sources, *bias), attention=attention)
+        return Match(Kind.ATTENTION, sources, attention=attention)
 
 
 def _without_leading_ones(shape: list[int]) -> list[int]:

@@ -20,11 +20,13 @@ _LINE = 64
 class Kind(enum.IntEnum):
     LINEAR = 0
     ATTENTION = enum.auto()
+    SEGMENT_ATTENTION = enum.auto()
     QUANTIZE = enum.auto()
     ADD = enum.auto()
     MULTIPLY = enum.auto()
     SWISH = enum.auto()
     GELU = enum.auto()
+    GELU_ERF = enum.auto()
     RMS_NORM = enum.auto()
     LAYER_NORM = enum.auto()
     ROTATE = enum.auto()
@@ -75,6 +77,13 @@ class Steps:
     steps: list[Step] = field(default_factory=list)
     block_halves: int = 0  # of the cache, if any step is paged attention
 
+    @property
+    def index_inputs(self) -> int:
+        """How many tensors follow the inputs, and tell attention which rows belong together."""
+        if self.block_halves:
+            return 1 + len(PAGING_INPUTS)
+        return any(step.kind is Kind.SEGMENT_ATTENTION for step in self.steps)
+
     def add_linears(self, source: Rows, products: list[tuple[Rows, Weights]]) -> None:
         """Products of the same rows share their quantization, and run side by side."""
         quantized = {weights.group: Rows(source.width, weights.group) for _, weights in products}
@@ -92,7 +101,7 @@ class Steps:
         for step in self.steps:
             ending = [one for one in step.operands if isinstance(one, Rows) and last_reads[one] is step]
             ending = [one for one in dict.fromkeys(ending) if one in places]
-            in_place = step.kind is not Kind.ATTENTION
+            in_place = not step.attention
             for one in ending if in_place else ():
                 free[one.width, one.group].append(places[one])
             if (result := step.result) not in self.outputs:
@@ -103,6 +112,11 @@ class Steps:
             for one in () if in_place else ending:
                 free[one.width, one.group].append(places[one])
         return places, total
+
+
+def distance_bias(table: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Segment attention's operand, from [heads, 2 * longest - 1]. The kernel reads up to a vector past a text's end."""
+    return np.pad(table, [(0, 0), (_LINE // 4, _LINE // 4)]).reshape(-1)
 
 
 def aligned(size: int) -> int:
@@ -125,7 +139,7 @@ HeaderRecord = _record("Header", steps=_I64, scratch_bytes=_I64, block_stride=_I
 StepRecord = _record(
     "Step",
     result=OperandRecord,
-    operands=OperandRecord * 3,
+    operands=OperandRecord * 4,
     cache_offset=_I64,
     matrix=MatrixRecord,
     heads=HeadsRecord,

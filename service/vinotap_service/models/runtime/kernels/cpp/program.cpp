@@ -7,6 +7,7 @@
 #include "full_attention.h"
 #include "linear.h"
 #include "rowwise.h"
+#include "segment_attention.h"
 #include "stages.h"
 
 namespace vinotap {
@@ -16,11 +17,13 @@ namespace {
 enum class Kind : int32_t {
     kLinear,
     kAttention,
+    kSegmentAttention,
     kQuantize,
     kAdd,
     kMultiply,
     kSwish,
     kGelu,
+    kGeluErf,
     kRmsNorm,
     kLayerNorm,
     kRotate
@@ -34,7 +37,7 @@ struct Operand {
 };
 
 struct Step {
-    Operand result, operands[3];
+    Operand result, operands[4];
     int64_t cache_offset;  // of this layer in a block, in halves
     Matrix matrix;
     Heads heads;
@@ -47,7 +50,7 @@ struct Header {
     int64_t steps, scratch_bytes;  // for each row
     int64_t block_stride;          // in halves
     // With attention, the tensors from here are the cache, and OpenVINO's past_lens, subsequence_begins,
-    // block_indices and block_indices_begins.
+    // block_indices and block_indices_begins. With segments, it is their first rows, and then the number of rows.
     int64_t first_paging_tensor;
 };
 
@@ -71,6 +74,8 @@ public:
             } else if (step->kind == Kind::kAttention) {
                 step->heads.is_paged ? add_attention(*step) : add_full_attention(*step);
                 ++step;
+            } else if (step->kind == Kind::kSegmentAttention) {
+                add_segment_attention(*step++);
             } else {
                 const Step* stop = std::find_if(step, end, [](const Step& one) { return one.kind < Kind::kQuantize; });
                 stages_.push_back(
@@ -96,7 +101,7 @@ private:
     }
 
     void apply(const Step& step, int row) const {
-        const auto& [first, second, third] = step.operands;
+        const Operand &first = step.operands[0], &second = step.operands[1], &third = step.operands[2];
         const float* values = address(first, row);
         if (step.kind == Kind::kQuantize) {
             return quantize(step.matrix, values,
@@ -112,6 +117,8 @@ private:
                 return swish(to, values, first.width);
             case Kind::kGelu:
                 return gelu(to, values, first.width);
+            case Kind::kGeluErf:
+                return gelu_erf(to, values, first.width);
             case Kind::kRmsNorm:
                 return rms_norm(to, values, first.width, step.size, step.epsilon);
             case Kind::kLayerNorm:
@@ -181,6 +188,24 @@ private:
         packed_heads_.resize(std::max<size_t>(packed_heads_.size(), step.heads.keys));
         stages_.push_back({step.heads.keys, fill});
         stages_.push_back({step.heads.keys * tiles, read});
+    }
+
+    // A fourth operand is a bias for each head and each distance from query to key. Distance 0 is in a head's middle.
+    void add_segment_attention(const Step& step) {
+        const int32_t* begins = paging<int32_t>(0);
+        int segments = 0;
+        while (begins[segments] < rows_) ++segments;
+        const auto work = [this, &step, begins](int item) {
+            const Heads& heads = step.heads;
+            const int segment = item / heads.keys, head = item % heads.keys, first = begins[segment];
+            const auto part = [&](const Operand& operand) { return address(operand, first) + head * heads.size; };
+            const int distances = step.operands[3].width / heads.keys;
+            const float* bias = distances ? address(step.operands[3]) + head * distances + distances / 2 : nullptr;
+            SegmentHead(begins[segment + 1] - first, heads.size, step.result.width, part(step.operands[1]),
+                        part(step.operands[2]))
+                .attend(part(step.operands[0]), heads.scale, bias, part(step.result));
+        };
+        stages_.push_back({segments * step.heads.keys, work});
     }
 
     template <class T>

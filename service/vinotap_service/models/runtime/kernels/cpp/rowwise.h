@@ -33,6 +33,19 @@ inline void gelu(float* to, const float* values, int width) {
     }
 }
 
+// The exact form, by formula 7.1.28 of Abramowitz and Stegun, which has erfc to within 3e-7.
+inline void gelu_erf(float* to, const float* values, int width) {
+    for (int at = 0; at < width; at += kLanes) {
+        const Floats x = load<Floats>(values + at), size = Floats(Ints(x) & INT32_MAX);
+        const Floats z = -larger(size * -0.707106781f, splat(-5.0f));  // beyond that, erfc is below 1e-11
+        Floats series = splat(0.0000430638f);
+        UNROLLED for (float term : {0.0002765672f, 0.0001520143f, 0.0092705272f, 0.0422820123f, 0.0705230784f, 1.0f})
+            series = fma(series, z, splat(term));
+        UNROLLED for (int squarings = 0; squarings < 4; ++squarings) series *= series;
+        store(to + at, 0.5f * (x + size) - 0.707106781f * z / series);
+    }
+}
+
 // Each run of `size` values gets a root mean square of 1.
 inline void rms_norm(float* to, const float* values, int width, int size, float epsilon) {
     for (int start = 0; start < width; start += size) {
