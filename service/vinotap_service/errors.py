@@ -31,6 +31,8 @@ class Reason(enum.Enum):
     MODEL_NOT_FOUND = enum.auto()
     MODEL_FAILED = enum.auto()
     PERMISSION_DENIED = enum.auto()
+    INVALID_DOCUMENT = enum.auto()
+    INVALID_AUDIO = enum.auto()
 
 
 class RequestError(Exception):

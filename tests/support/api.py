@@ -2,7 +2,8 @@
 
 import base64
 import json
-from contextlib import suppress
+import socket
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import grpc
@@ -252,3 +253,13 @@ def error_of(call, *arguments, **options):
 def post_hello(server, headers=None, **body):
     hello = {"messages": [user("Hello")], "max_tokens": 4, "temperature": 0}
     return checked(server.http.post("/v1/chat/completions", json=hello | body, headers=headers))
+
+
+@contextmanager
+def posted(http, route, **fields):
+    """Sends a request, and hangs up at the end of the block without having read the reply."""
+    request = http.build_request("POST", route, **fields)
+    headers = "".join(f"{name}: {value}\r\n" for name, value in request.headers.items())
+    with socket.create_connection((request.url.host, request.url.port)) as connection:
+        connection.sendall(f"POST {route} HTTP/1.1\r\n{headers}\r\n".encode() + request.read())
+        yield

@@ -114,7 +114,7 @@ class _DirectClient(vinotap.Client):
     def _start(self, attempt, method, request, key):
         [handler] = [getattr(servicer, method) for servicer in self._servicers if hasattr(servicer, method)]
         call = _Call(handler, _read(request) if method == "Autocomplete" else request, self._with({}))
-        return call if method in ("Generate", "Autocomplete") else call.result()
+        return call if method in ("Generate", "Autocomplete", "Transcribe") else call.result()
 
 
 async def _read(requests):

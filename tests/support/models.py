@@ -29,9 +29,9 @@ from vinotap_service.tasks.generate.fit import fit
 from vinotap_service.tasks.generate.prepare import prepare
 from vinotap_service.tasks.generate.resolve import resolve
 from vinotap_service.tasks.metrics import Metrics
-from vinotap_service.tasks.model import Caller, Lease, ServedModel
+from vinotap_service.tasks.model import Caller, Lease, ModelParts, ServedModel
 from vinotap_service.tasks.processor import Processor
-from vinotap_service.worker import main as worker
+from vinotap_service.worker import generation as worker
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -81,9 +81,8 @@ class Stages:
         self.processor = Processor(files, loaded.facts, settings, Limits(), Helpers(), expand)
         client = SimpleNamespace(costs=CostModel())
         fetcher = Fetcher(AddressPolicy(), Limits())
-        self.model = ServedModel(
-            settings, Limits(), files, loaded.facts, self.processor, fetcher, client, Metrics(dict)
-        )
+        parts = ModelParts(settings, Limits(), files, loaded.facts, Helpers(), client, Metrics(dict))
+        self.model = ServedModel(parts, self.processor, fetcher)
         self.card = self.model.card
         self.engine = worker.new_engine(loaded, settings.serving)
 

@@ -29,12 +29,13 @@ class ImageTokens:
 class ModelFacts:
     """What a worker tells the service about the model that it has loaded."""
 
-    capabilities: frozenset[Capability]
-    image_tokens: ImageTokens | None
+    capabilities: frozenset[Capability] = frozenset()
+    image_tokens: ImageTokens | None = None
     vocabulary_size: int  # the width of the logits
     context_length: int
-    blocks: int
-    cache_bytes: int
+    dimensions: int = 0  # of an embedding
+    blocks: int = 0
+    cache_bytes: int = 0
     engine: str
     device: str
     devices: list[str]  # all that are present

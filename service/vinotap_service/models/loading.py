@@ -20,7 +20,7 @@ from vinotap_service.models.families.vision import VisionFamily
 from vinotap_service.models.runtime import memory
 from vinotap_service.models.runtime.cache_sizes import CacheShape
 from vinotap_service.models.runtime.compiler import Compiler, bound_kernel_cache
-from vinotap_service.models.runtime.devices import open_on_best_device
+from vinotap_service.models.runtime.devices import device_for_kernels, open_on_best_device
 from vinotap_service.models.runtime.fallback.runner import FallbackRunner
 from vinotap_service.models.runtime.graph import Weights, read_graph, weigh
 from vinotap_service.models.runtime.kernels.library import Library
@@ -157,8 +157,6 @@ def _open_paged(
     vocabulary: int | None,
 ) -> PagedRunner:
     core, context = ov.Core(), folder.context_length(options.max_context)
-    if options.kernels == "native" and options.device not in ("auto", "CPU"):
-        raise StartupError(f"--kernels native is for the CPU; leave it out, or --device {options.device}.")
 
     def open_on(device: str, serves: bool = True) -> PagedRunner:
         kernels = cpu_kernels() if device == "CPU" and serves else None
@@ -178,5 +176,5 @@ def _open_paged(
             ) from error
         return runner
 
-    wanted = "CPU" if options.kernels == "native" else options.device
+    wanted = device_for_kernels(options)
     return open_on_best_device(wanted, core.available_devices, open_on, _TRIAL_PROMPT, partial(open_on, serves=False))

@@ -16,7 +16,8 @@ from filelock import FileLock
 
 from tests.support import templates
 from tests.support.needs import ROOT
-from tests.support.tiny import decoders, parts, vision
+from tests.support.tiny import decoders, encoders, parts, vision
+from vinotap_service.models.encoders import export as encoder_export
 from vinotap_service.models.families import exporting, family_of
 from vinotap_service.models.store import export
 from vinotap_service.models.store.folder import ModelFolder
@@ -27,18 +28,21 @@ _PRELOADED = ["vinotap_service.models", "optimum.exporters.openvino.model_config
 
 
 def checkpoint_of(name):
-    make = getattr(decoders, name, None) or getattr(vision, name)
+    make = getattr(decoders, name, None) or getattr(encoders, name, None) or getattr(vision, name)
     return _once(name, [inspect.getmodule(make), parts, templates], make)
 
 
 @cache
 def build(name, weights="fp16"):
     """A model by its function's name, as a checkpoint and as IR. Both are kept while the code that makes them is."""
-    family = family_of(ModelFolder(checkpoint := checkpoint_of(name), name))
-    code = [checkpoint.name, openvino.__version__, export, export_check, exporting, family.before_export]
-    return SimpleNamespace(
-        checkpoint=checkpoint, export=_once(f"{name}-{weights}", code, partial(export_apart, checkpoint, weights))
-    )
+    checkpoint = checkpoint_of(name)
+    if hasattr(encoders, name):
+        exporter, own = encoder_export.export_encoder, encoder_export
+    else:
+        exporter, own = export.export, family_of(ModelFolder(checkpoint, name)).before_export
+    code = [checkpoint.name, openvino.__version__, export, export_check, exporting, own]
+    make = partial(export_apart, checkpoint, weights, exporter=exporter)
+    return SimpleNamespace(checkpoint=checkpoint, export=_once(f"{name}-{weights}", code, make))
 
 
 @contextmanager

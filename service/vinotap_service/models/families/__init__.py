@@ -4,6 +4,7 @@ A Tiler runs in a process without OpenVINO, and a family in one without transfor
 """
 
 from vinotap_service.errors import StartupError
+from vinotap_service.media.tiling import Tiler
 from vinotap_service.models.families.deepseek import DeepSeek
 from vinotap_service.models.families.gemma3_vision import Gemma3
 from vinotap_service.models.families.gemma4 import Gemma4
@@ -18,6 +19,7 @@ from vinotap_service.models.families.smolvlm import SmolVlm
 from vinotap_service.models.families.text import TextFamily
 from vinotap_service.models.families.vision import VisionFamily
 from vinotap_service.models.store.folder import ModelFolder
+from vinotap_service.models.tasks import Task, task_of
 
 # Only the models that need repairs or take images. Any other decoder is a TextFamily.
 _TEXT = DeepSeek, Gemma2, Gemma3Text, GraniteHybrid, Lfm2, Qwen35Text, Qwen3Next
@@ -32,9 +34,13 @@ def family_of(folder: ModelFolder) -> type[TextFamily]:
         return family
     if "vision_config" in folder.config and folder.has_architecture("ForConditionalGeneration", "ForCausalLM"):
         return VisionFamily
-    if folder.has_architecture("ForCausalLM", "LMHeadModel"):
+    if folder.has_architecture("ForCausalLM", "LMHeadModel") or task_of(folder) is Task.EMBED:
         return TextFamily
     raise StartupError(
         f"{folder.name} is of the unsupported type {folder.model_type}; "
-        "choose a causal language model or a vision-language model."
+        "choose a causal language model, a vision-language model, an embedding model, a cross-encoder or Whisper."
     )
+
+
+def new_tiler(folder: ModelFolder) -> Tiler | None:
+    return family_of(folder).new_tiler(folder)

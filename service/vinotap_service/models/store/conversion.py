@@ -5,14 +5,17 @@ import os
 import signal
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from vinotap_service.config.schema import ModelOptions
 from vinotap_service.errors import StartupError
+from vinotap_service.models.encoders.modules import read_modules
 from vinotap_service.models.store import room, wholeness
 from vinotap_service.models.store.converter import FAILURE, REFUSAL, STAGE
 from vinotap_service.models.store.folder import ModelFolder
 from vinotap_service.models.store.quantization import wants_gptq
+from vinotap_service.models.tasks import Task, task_of
 from vinotap_service.processes import children
 from vinotap_service.progress import progress
 
@@ -22,11 +25,15 @@ Vet = Callable[[ModelFolder, int], None]  # may refuse a model by its small file
 log = logging.getLogger(__name__)
 
 
-def require_servable(source: ModelFolder) -> None:
+def require_servable(source: ModelFolder, options: ModelOptions) -> None:
     """What the small files alone can show."""
     from vinotap_service.models.families import family_of  # slow to import
 
-    family_of(source)
+    match task_of(source):
+        case Task.GENERATE:
+            family_of(source)
+        case Task.EMBED | Task.RERANK:
+            read_modules(source, options)
     wholeness.require_tokenizer(source)
 
 
@@ -39,7 +46,7 @@ def require_exportable(source: ModelFolder, report: Report) -> None:
 def convert_checkpoint(
     source: ModelFolder, target: Path, options: ModelOptions, report: Report, vet: Vet | None
 ) -> None:
-    require_servable(source)
+    require_servable(source, options)
     _require_convertible(source, wholeness.count_parameters(source), options, vet)
     _convert(source, target, options, report)
 
@@ -51,7 +58,7 @@ def convert_gguf(file: Path, target: Path, options: ModelOptions, report: Report
     model = GgufModel(file, options.model)
     with tempfile.TemporaryDirectory(dir=target.parent) as checkpoint:
         write_small_files(model, Path(checkpoint))
-        require_servable(source := ModelFolder(Path(checkpoint), options.model))
+        require_servable(source := ModelFolder(Path(checkpoint), options.model), options)
         _require_convertible(source, model.parameters, options, vet)
         _convert(source, target, options, report, file)
 
@@ -63,6 +70,8 @@ def _require_convertible(source: ModelFolder, parameters: int, options: ModelOpt
 
 
 def _convert(source: ModelFolder, target: Path, options: ModelOptions, report: Report, gguf: Path | str = "") -> None:
+    if options.weights == "int4" and task_of(source) is not Task.GENERATE:  # encoders lose too much in 4 bits
+        options = replace(options, weights="int8")
     report(f"Converting {source.name} to OpenVINO with {options.weights} weights; this happens once")
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         method, text = ("gptq", options.calibration) if wants_gptq(options) else ("rtn", None)

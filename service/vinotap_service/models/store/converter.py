@@ -10,12 +10,14 @@ into SOURCE. The METHOD gptq calibrates on the file TEXT. GGUF, TEXT and THREADS
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from vinotap_service.errors import StartupError, gist
 from vinotap_service.models.store.export import export
 from vinotap_service.models.store.folder import ModelFolder
+from vinotap_service.models.tasks import Task, task_of
 from vinotap_service.processes.children import follow_parent
 from vinotap_service.textfiles import read_text
 
@@ -23,6 +25,11 @@ from vinotap_service.textfiles import read_text
 STAGE, REFUSAL, FAILURE = "vinotap stage: ", "vinotap refusal: ", "vinotap failure: "
 
 _CAPPED = "version of Transformers does not allow for the export"  # optimum-intel's words
+_EXPORT_TASKS = {
+    Task.EMBED: ["feature-extraction", "text-generation-with-past"],
+    Task.RERANK: ["text-classification"],
+    Task.TRANSCRIBE: ["automatic-speech-recognition-with-past"],
+}
 
 
 def _say(mark: str, text: str) -> None:
@@ -48,8 +55,17 @@ def main(pipe: str, source: str, name: str, trusted: str, *job: str) -> int:
 def _convert(
     folder: ModelFolder, target: str, scratch: str, weights: str, gguf: str, method: str, text: str, threads: str
 ) -> None:
-    if method == "rtn":
-        return _export(folder, Path(target), Path(scratch), weights, gguf)
+    match task_of(folder):
+        case Task.EMBED | Task.RERANK:
+            from vinotap_service.models.encoders.export import export_encoder
+
+            return _run(export_encoder, folder, Path(target), Path(scratch), weights)
+        case Task.TRANSCRIBE:
+            from vinotap_service.models.speech.export import export_whisper
+
+            return _run(export_whisper, folder, Path(target), Path(scratch), weights)
+        case Task.GENERATE if method == "rtn":
+            return _export(folder, Path(target), Path(scratch), weights, gguf)
     from vinotap_service.models.store.quantization.calibration import calibrate
     from vinotap_service.models.store.quantization.pieces import given_pieces
 
@@ -67,8 +83,12 @@ def _export(folder: ModelFolder, target: Path, scratch: Path, weights: str, gguf
 
         _say(STAGE, "dequantizing the weights")
         write_weights(GgufModel(Path(gguf), folder.name), folder.path)
+    _run(export, folder, target, scratch, weights)
+
+
+def _run(exporter: Callable[..., None], folder: ModelFolder, target: Path, scratch: Path, weights: str) -> None:
     try:
-        export(folder, target, scratch, weights, partial(_say, STAGE))
+        exporter(folder, target, scratch, weights, partial(_say, STAGE))
     except StartupError:
         raise
     except Exception as error:
@@ -80,7 +100,8 @@ def _export(folder: ModelFolder, target: Path, scratch: Path, weights: str, gguf
 def _check(folder: ModelFolder) -> None:
     from vinotap_service.models.families import family_of
 
-    family_of(folder).before_export()
+    if task_of(folder) is Task.GENERATE:
+        family_of(folder).before_export()
     if not _has_exporter(folder):
         raise _unexportable(folder)
 
@@ -97,7 +118,7 @@ def _has_exporter(folder: ModelFolder) -> bool:
         )
     except KeyError:
         return False
-    return family_of(folder).export_task in tasks
+    return any(one in tasks for one in _EXPORT_TASKS.get(task_of(folder)) or [family_of(folder).export_task])
 
 
 def _unexportable(folder: ModelFolder) -> StartupError:

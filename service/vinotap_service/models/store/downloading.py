@@ -33,7 +33,7 @@ def download_model(options: ModelOptions, target: Path, report: Report, vet: Vet
     if not has_weights and names.models_among(listing.sizes):
         return _download_gguf(repository, "", options, target, report, vet)  # which lists the choices
     snapshot = hub.download(repository, options.revision, [*SMALL_FILES, "openvino_*model.xml"])
-    conversion.require_servable(source := ModelFolder(snapshot, options.model, options.trust_remote_code))
+    conversion.require_servable(source := ModelFolder(snapshot, options.model, options.trust_remote_code), options)
     commit = snapshot.name  # the branch may move between two downloads
     with suppress(StartupError):  # offline, the hub's cache may have all but these
         hub.download(repository, commit, LICENSE_FILES)

@@ -10,6 +10,7 @@ from typing import Any
 from vinotap_service.config.schema import ModelOptions
 from vinotap_service.models.store.entries import CacheError, build_once, entry_name, stamp
 from vinotap_service.models.store.folder import SMALL_FILES, ModelFolder
+from vinotap_service.models.tasks import Task, task_of
 from vinotap_service.resources import MIB
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,10 @@ class ModelFiles:
     draft: ModelFolder | None = None
 
     @property
+    def task(self) -> Task:
+        return task_of(self.folder)
+
+    @property
     def weight_bytes(self) -> int:
         folders = filter(None, (self.folder, self.draft))
         graphs = [*(graph for one in folders for graph in one.files("openvino_*model.xml")), *self.variants.values()]
@@ -47,6 +52,8 @@ class ModelFiles:
 
     def estimated_bytes(self, options: ModelOptions) -> int:
         """Until it has been loaded once. Up to 512 MiB of weights are held three times, for quicker steps."""
+        if self.task is not Task.GENERATE:
+            return 3 * self.weight_bytes + 150 * MIB
         cache = options.kv_cache_mb * MIB if options.kv_cache_mb else _usual_cache_bytes(self.folder, options)
         cache += _usual_cache_bytes(self.draft, options) if self.draft else 0
         return self.weight_bytes + 2 * min(self.weight_bytes, 512 * MIB) + cache + 150 * MIB

@@ -11,8 +11,9 @@ from vinotap_service.errors import StartupError, gist
 
 # All but the weights: configurations, tokenizers, chat templates, and code, which runs only if it is trusted.
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-SMALL_FILES = ("*.json", "*.jinja", TOOL_TEMPLATE, "merges.txt", "*.model", "*.py")
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_MODULE_FILES = ("[0-9]_*/config.json", "[0-9]_Dense/model.safetensors")  # of sentence-transformers
+SMALL_FILES = ("*.json", "*.jinja", TOOL_TEMPLATE, "merges.txt", "vocab.txt", "*.model", "*.py", *_MODULE_FILES)
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _LICENSE_TEXTS = ("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "COPYING*")
 _MODEL_CARD = "README.md"
 # Apart from SMALL_FILES, whose sizes and times name a cache entry.

@@ -26,6 +26,7 @@ from vinotap_service.models.store.entries import (
 )
 from vinotap_service.models.store.folder import SMALL_FILES, ModelFolder
 from vinotap_service.models.store.gguf import names
+from vinotap_service.models.tasks import Task, task_of
 
 log = logging.getLogger(__name__)
 
@@ -89,6 +90,20 @@ def prepare(
             options.model,
         )
     return ModelFolder(entry, options.model, options.trust_remote_code)
+
+
+def peek_task(options: ModelOptions) -> Task:
+    """Reads, or downloads, only the model's small files."""
+    path, (repository, quant) = Path(options.model).expanduser(), names.split_quant(options.model)
+    if path.is_file() or (quant is not None and not path.exists()):  # GGUF
+        return Task.GENERATE
+    if not path.exists():
+        path, _ = _choose_entry(options, repository, [repository, options.revision or "main"])
+    if not path.exists():
+        from vinotap_service.models.store import hub
+
+        path = hub.download(repository, options.revision, ["config*.json", "modules.json"])
+    return task_of(ModelFolder(path, options.model))
 
 
 def _discard_if_cut_off(entry: Path) -> None:

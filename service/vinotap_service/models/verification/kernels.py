@@ -46,14 +46,28 @@ Open = Callable[[Library | None], PagedRunner]
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    error: float  # as a share of the logits' spread
+    error: float  # as a share of what is allowed: for logits, their spread
     speedup: float
 
 
 def choose_kernels(
     folder: ModelFolder, graph: Path, weights: str, adapters: Adapters, options: ModelOptions, report: Report
 ) -> Library | None:
-    """For the CPU. None stands for OpenVINO's own."""
+    """For a model that generates text, on the CPU. None stands for OpenVINO's own."""
+    window = sliding_window(folder.text_config, folder.context_length(options.max_context))
+    measure = partial(_measure, folder, graph, adapters, options)
+    return choose_by(measure, (graph_identity(graph), adapters.digest, window), folder, weights, options, report)
+
+
+def choose_by(
+    measure: Callable[[Library], Verdict],
+    identity: object,
+    folder: ModelFolder,
+    weights: str,
+    options: ModelOptions,
+    report: Report,
+) -> Library | None:
+    """For any model. `identity` changes with whatever of the model the verdict depends on."""
     if options.kernels == "openvino":
         return None
     level = logging.DEBUG
@@ -64,7 +78,7 @@ def choose_kernels(
             raise KernelsUnavailableError("they need Linux and an x86 CPU with AVX2")
         level = logging.WARNING
         library = Library(build(instructions, options.cache_dir, report), instructions.name)
-        verdict = _verdict(folder, graph, adapters, library, options, report)
+        verdict = _verdict(measure, identity, folder, library, options, report)
         if verdict.error > _TOLERANCE:
             raise KernelsUnavailableError("their results differ from OpenVINO's")
     except Exception as error:  # an unfamiliar graph can fail in any way, and OpenVINO still runs it
@@ -89,10 +103,37 @@ def _why_unsuitable(weights: str, options: ModelOptions) -> str:
 
 
 def _verdict(
-    folder: ModelFolder, graph: Path, adapters: Adapters, library: Library, options: ModelOptions, report: Report
+    measure: Callable[[Library], Verdict],
+    model: object,
+    folder: ModelFolder,
+    library: Library,
+    options: ModelOptions,
+    report: Report,
 ) -> Verdict:
     """It is found once for each model and CPU, and then read from the cache."""
-    core, context, found = ov.Core(), folder.context_length(options.max_context), None
+    core, found = ov.Core(), None
+
+    def compare() -> Verdict:
+        report(f"Comparing the native kernels with OpenVINO's on {folder.name}; this happens once")
+        return measure(library)
+
+    def write(target: Path) -> None:
+        nonlocal found
+        (target / "verdict").write_text(json.dumps(asdict(found := compare())))
+
+    cpu = core.get_property("CPU", "FULL_DEVICE_NAME"), len(os.sched_getaffinity(0)), os.getenv("ONEDNN_MAX_CPU_ISA")
+    identity = model, code_digest(), cpu, library.path.parent.name, device_config("CPU", options)
+    entry = options.cache_dir / "checks" / entry_name(f"{folder.name}-kernels", identity)
+    try:
+        build_once(entry, write, owner=folder.path)
+    except CacheError as error:
+        log.warning("The choice of kernels is not cached. %s", error)
+        return found or compare()
+    return Verdict(**json.loads((entry / "verdict").read_text()))
+
+
+def _measure(folder: ModelFolder, graph: Path, adapters: Adapters, options: ModelOptions, library: Library) -> Verdict:
+    core, context = ov.Core(), folder.context_length(options.max_context)
 
     def size_cache(shape: CacheShape) -> tuple[int, list[CacheSpec]]:
         blocks = _BATCH + 2
@@ -102,31 +143,14 @@ def _verdict(
         compiler = Compiler(core, folder.path, "CPU", options, cached=False, kernels=kernels)
         return PagedRunner(family_of(folder)(folder, compiler), compiler, context, size_cache, adapters, graph)
 
-    def measure() -> Verdict:
-        report(f"Comparing the native kernels with OpenVINO's on {folder.name}; this happens once")
-        tokens = sample_tokens(folder.text_config, context)[:_PROMPT]
-        # Taking turns is fairer on a busy machine, but needs room for both.
-        if resources.available_memory() > _BOTH_FIT * weight_bytes(folder.path):
-            own, theirs = _try([open_with(library), open_with(None)], tokens)
-        else:
-            [own], [theirs] = (_try([open_with(kernels)], tokens) for kernels in (library, None))
-        error = max(difference(result, theirs.results[name]) for name, result in own.results.items())
-        return Verdict(error, geometric_mean(theirs.seconds[name] / fast for name, fast in own.seconds.items()))
-
-    def write(target: Path) -> None:
-        nonlocal found
-        (target / "verdict").write_text(json.dumps(asdict(found := measure())))
-
-    cpu = core.get_property("CPU", "FULL_DEVICE_NAME"), len(os.sched_getaffinity(0)), os.getenv("ONEDNN_MAX_CPU_ISA")
-    model = graph_identity(graph), adapters.digest, sliding_window(folder.text_config, context)
-    identity = model, code_digest(), cpu, library.path.parent.name, device_config("CPU", options)
-    entry = options.cache_dir / "checks" / entry_name(f"{folder.name}-kernels", identity)
-    try:
-        build_once(entry, write, owner=folder.path)
-    except CacheError as error:
-        log.warning("The choice of kernels is not cached. %s", error)
-        return found or measure()
-    return Verdict(**json.loads((entry / "verdict").read_text()))
+    tokens = sample_tokens(folder.text_config, context)[:_PROMPT]
+    # Taking turns is fairer on a busy machine, but needs room for both.
+    if resources.available_memory() > _BOTH_FIT * weight_bytes(folder.path):
+        own, theirs = _try([open_with(library), open_with(None)], tokens)
+    else:
+        [own], [theirs] = (_try([open_with(kernels)], tokens) for kernels in (library, None))
+    error = max(difference(result, theirs.results[name]) for name, result in own.results.items())
+    return Verdict(error, geometric_mean(theirs.seconds[name] / fast for name, fast in own.seconds.items()))
 
 
 @dataclass(slots=True)

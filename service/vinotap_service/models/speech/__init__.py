@@ -1,0 +1,1 @@
+"""Whisper: its export, its features and tokens, and the graphs that run it."""
