@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 
+from vinotap_service.engine.job import BULK
 from vinotap_service.worker import turns
 from vinotap_service.worker.turns import NOT_URGENT, Turns
 
@@ -51,6 +52,10 @@ def test_time_is_shared_equally_however_long_the_steps(monkeypatch):
 def test_priority_and_then_the_earliest_deadline_get_most_of_it_but_not_all(monkeypatch, urgent, other):
     found = shares(monkeypatch, Worker(urgency=other), Worker(urgency=urgent))
     assert found == pytest.approx([1 / 6, 5 / 6], abs=0.02)
+
+
+def test_bulk_work_gets_a_fifth(monkeypatch):
+    assert shares(monkeypatch, Worker(0.05, urgency=(-BULK, math.inf)), Worker()) == pytest.approx([0.2, 0.8], abs=0.02)
 
 
 def test_a_lone_worker_keeps_its_turn_and_one_that_never_yields_holds_nobody_up(monkeypatch):

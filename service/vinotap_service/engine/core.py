@@ -2,8 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 from vinotap_service.engine.cache.coordinator import SequenceCache
@@ -11,27 +10,19 @@ from vinotap_service.engine.cache.pool import BlockPool
 from vinotap_service.engine.decoding import STRATEGIES
 from vinotap_service.engine.decoding.plain import Pick
 from vinotap_service.engine.guide import Guide
-from vinotap_service.engine.job import Failed, Finished, Job, Progress, PromptDone, Started, Token, Update
+from vinotap_service.engine.job import Failed, Finished, Job, Progress, PromptDone, Started, Token
 from vinotap_service.engine.logprobs import Floats, score
 from vinotap_service.engine.pacing import Costs
 from vinotap_service.engine.runner import Chunk, Draft, Runner
 from vinotap_service.engine.scheduler import Scheduled, Scheduler, SchedulerConfig
 from vinotap_service.engine.sequence import Sequence
+from vinotap_service.engine.stepper import Load, Updates
 from vinotap_service.engine.tiles import TileCache
 
 log = logging.getLogger(__name__)
 
-Updates = list[tuple[Job, Update]]
 Batch = list[tuple[Scheduled, list[Chunk]]]
 Samples = Iterator[tuple[Sequence, Iterable[Pick]]]
-
-
-@dataclass(frozen=True, slots=True)
-class Load:
-    running: Mapping[Job, int]  # each with its number of computed tokens
-    blocks_used: int
-    blocks_total: int
-    preemptions: int
 
 
 class Engine:

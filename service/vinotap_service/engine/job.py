@@ -12,6 +12,8 @@ from vinotap_service.engine.sampling import Sampling
 
 Finish = Literal["stop", "length"]
 
+BULK = -1  # the priority of long work that nobody watches. Its model gets a smaller share of the cores.
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Tile:
@@ -46,8 +48,19 @@ class DecodingParams(Protocol):
     def rows_per_token(self) -> int: ...
 
 
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class BaseJob:
+    """What the jobs of all tasks have. Times are those of time.monotonic()."""
+
+    priority: int = 0  # higher goes first; see BULK
+    request_id: str = ""
+    queue_by: float = math.inf  # a deadline that only orders the queue
+    due: float | None = None  # a deadline for the reply; other work is held back to meet it
+    token_seconds: float | None = None  # a latency target for each token
+
+
 @dataclass(frozen=True, slots=True, eq=False)
-class Job:
+class Job(BaseJob):
     """One prompt and its choices. The prompt plus `max_tokens` must fit the cache."""
 
     prompt: Prompt
@@ -59,16 +72,10 @@ class Job:
     score_prompt: bool = False
     guidance: Guidance | None = None
     prediction: list[int] = field(default_factory=list)  # what the caller expects, for speculation
-    priority: int = 0  # higher goes first
     cache_scope: bytes = b""  # jobs share cached blocks and tiles only within one scope
     decoding: DecodingParams | None = None  # selects the decoding strategy; None is the default one
     variant: str = ""  # which variant of the model runs it; "" is the base model
-    request_id: str = ""
-    # Times are those of time.monotonic().
-    queue_by: float = math.inf  # a deadline that only orders the queue
-    due: float | None = None  # a deadline for the reply; other work is held back to meet it
     expected_tokens: int = 0  # the expected length of the reply, for pacing it towards `due`
-    token_seconds: float | None = None  # a latency target for each token
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,9 +107,16 @@ class Token:
 
 
 @dataclass(frozen=True, slots=True)
+class Output:
+    """A piece of the result of a task other than generation."""
+
+    value: Any
+
+
+@dataclass(frozen=True, slots=True)
 class Finished:
-    choice: int
-    reason: Finish
+    choice: int = 0
+    reason: Finish = "stop"
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,4 +126,4 @@ class Failed:
     cause: Exception
 
 
-Update = Started | Progress | PromptDone | Token | Finished | Failed
+Update = Started | Progress | PromptDone | Token | Output | Finished | Failed

@@ -6,8 +6,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from vinotap_service.engine.core import Engine, Load, Updates
 from vinotap_service.engine.job import Token
+from vinotap_service.engine.stepper import Load, Stepper, Updates
 
 # Sending a message takes CPU from the model. So quick steps share one, and more of them with many streams.
 _CROWD = 8
@@ -23,7 +23,7 @@ class EngineThread:
 
     def __init__(
         self,
-        engine: Engine,
+        engine: Stepper,
         deliver: Callable[[Updates, Load], object],
         yield_turn: Callable[[bool], object],
         crashed: Callable[[Exception], object],
@@ -56,7 +56,9 @@ class EngineThread:
                 self._held += self._engine.step()
                 self.load, self.step_began, now = self._engine.load(), None, time.monotonic()
                 next_step_ends = now + (now - began)
-                if not (_can_wait(self._held) and next_step_ends < delivered_at + _hold_seconds(self.load)):
+                if not (
+                    self._held and _can_wait(self._held) and next_step_ends < delivered_at + _hold_seconds(self.load)
+                ):
                     self._flush()
                     delivered_at = now
         except Exception as error:

@@ -6,16 +6,16 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
-from vinotap_service.engine.job import Failed, Job, Started, Update
+from vinotap_service.engine.job import BaseJob, Failed, Job, Started, Update
 from vinotap_service.errors import Reason, RequestError
 from vinotap_service.processes.channel import Child
 from vinotap_service.processes.children import frozen_after
 from vinotap_service.worker import protocol
 from vinotap_service.worker.turns import NOT_URGENT, Turns, Urgency
 
-Inbox = asyncio.Queue[tuple[Job, Update]]
+Inbox = asyncio.Queue[tuple[Any, Update]]  # each update with its job
 
 _BACKLOG = 1024  # updates that a reader may be behind, before its job pauses
 _TICK_SECONDS = 0.5
@@ -24,7 +24,7 @@ _TICK_SECONDS = 0.5
 @dataclass(slots=True)
 class Submission:
     id: int
-    job: Job
+    job: Job  # or another task's
     inbox: Inbox
     at: float
     started: bool = False
@@ -53,7 +53,7 @@ class EngineClient:
         self._count_preemptions = count_preemptions
         self._ids = itertools.count(1)
         self._by_id: dict[int, Submission] = {}
-        self._by_job: dict[Job, Submission] = {}
+        self._by_job: dict[BaseJob, Submission] = {}
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self._closed_by: RequestError | None = None
         self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._watch(stall_timeout))]
@@ -82,13 +82,13 @@ class EngineClient:
         """How many times longer the job would take than on a device of its own."""
         return self._turns.slowdown(self, urgency_of(job))
 
-    def submit(self, job: Job, inbox: Inbox) -> None:
+    def submit(self, job: BaseJob, inbox: Inbox) -> None:
         self._require_open()
-        one = Submission(next(self._ids), job, inbox, time.monotonic())
+        one = Submission(next(self._ids), cast(Job, job), inbox, time.monotonic())
         self._by_job[job] = self._by_id[one.id] = one
         self._child.send(protocol.Submit(one.id, job))
 
-    def resume(self, job: Job) -> None:
+    def resume(self, job: BaseJob) -> None:
         """Call it when the job's reader has caught up."""
         if (one := self._by_job.get(job)) and one.paused:
             one.paused, one.at = False, time.monotonic()
@@ -98,7 +98,7 @@ class EngineClient:
         if one := self._by_job.get(job):
             self._child.send(protocol.Cancel(one.id, choice))
 
-    def withdraw(self, job: Job) -> None:
+    def withdraw(self, job: BaseJob) -> None:
         """Must follow every `submit`. Stops whatever is left of the job."""
         if one := self._by_job.pop(job, None):
             del self._by_id[one.id]
@@ -197,7 +197,7 @@ def model_failed(name: str, why: str) -> RequestError:
     return RequestError(Reason.MODEL_FAILED, f"The model {name} has failed, and will be loaded again: {why}.")
 
 
-def urgency_of(job: Job) -> Urgency:
+def urgency_of(job: BaseJob) -> Urgency:
     """A job with a per-token latency target sorts before those with a deadline."""
     return -job.priority, 0 if job.token_seconds else job.due or math.inf
 

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 from vinotap_service.budgets.costs import CostModel
 from vinotap_service.chat.grammar import GrammarCompiler
 from vinotap_service.config.schema import ModelSettings
-from vinotap_service.engine.job import Job, Update
+from vinotap_service.engine.job import BaseJob, Update
 from vinotap_service.models.capabilities import ModelFacts
+from vinotap_service.models.store.folder import ModelFolder
+from vinotap_service.models.tasks import Task
 
 # What a job still needs: how many of its tokens are computed, and how many image tokens are yet to be encoded.
 Progress = tuple[int, int]
@@ -19,6 +21,8 @@ class Load(NamedTuple):
     """The first message. It is answered by lines of progress, and then by Ready or an error."""
 
     settings: ModelSettings
+    task: Task
+    folder: ModelFolder
     variants: dict[str, Path]  # each variant's IR, by its name
     adapters: dict[str, Path]  # each adapter's folder, by its name
 
@@ -37,7 +41,7 @@ class UseVocabulary(NamedTuple):
 
 class Submit(NamedTuple):
     id: int
-    job: Job
+    job: BaseJob
 
 
 class Cancel(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Protocol
 _QUANTUM_SECONDS = 0.06  # long enough to pay for a switch, short enough for streams to look smooth
 _OVERRUN_SECONDS = 1.0  # after which the others go on beside a worker that is in a long step, or frozen
 _URGENT_WEIGHT = 5  # the most urgent worker's share, against 1 for each other
+_BULK_WEIGHT = 1 / 4  # for a worker that has only bulk jobs
 NOT_URGENT = (0, math.inf)
 
 Urgency = tuple[int, float]  # a negated priority and a deadline; lower is more urgent
@@ -82,5 +83,7 @@ class Turns:
         self._holder = self._overrun = None
 
 
-def _weight(urgency: Urgency, all_: list[Urgency]) -> int:
+def _weight(urgency: Urgency, all_: list[Urgency]) -> float:
+    if urgency[0] > NOT_URGENT[0]:
+        return _BULK_WEIGHT
     return _URGENT_WEIGHT if urgency == min(all_) < NOT_URGENT else 1
