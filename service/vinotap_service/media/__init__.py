@@ -1,1 +1,1 @@
-"""Fetches and decodes images, and cuts them into a model's tiles."""
+"""Fetches and decodes images, documents and sound, and cuts images into a model's tiles."""

@@ -20,17 +20,21 @@ _SRGB = ImageCms.createProfile("sRGB")
 
 def open_picture(data: bytes, field: str, max_megapixels: float) -> Image.Image:
     """Reads the header only."""
-    with _blaming(field):
+    with blaming(field):
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
-    if (megapixels := image.width * image.height / 1e6) > max_megapixels:
-        what = f"{megapixels:.4g} megapixels ({image.width}x{image.height})"
-        raise over_limit(field, what, max_megapixels, "--max-image-megapixels")
+    require_megapixels(image.size, field, max_megapixels)
     return image
 
 
+def require_megapixels(size: tuple[int, int], field: str, limit: float, where: str = "") -> None:
+    if (megapixels := size[0] * size[1] / 1e6) > limit:
+        what = f"{megapixels:.4g} megapixels ({size[0]}x{size[1]}){where}"
+        raise over_limit(field, what, limit, "--max-image-megapixels")
+
+
 def decode_picture(image: Image.Image, field: str) -> Image.Image:
-    """Decodes the first frame of an opened picture."""
-    with _blaming(field):
+    """Decodes the current frame of an opened picture."""
+    with blaming(field):
         image.load()
         with suppress(Exception):  # viewers show a picture whose metadata is damaged
             ImageOps.exif_transpose(image, in_place=True)
@@ -66,7 +70,7 @@ def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
 
 
 @contextmanager
-def _blaming(field: str) -> Iterator[None]:
+def blaming(field: str) -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError:

@@ -1,18 +1,18 @@
-"""Gets the bytes behind a picture's URL."""
+"""Gets the bytes behind the URL of a picture, a document or a recording."""
 
 import asyncio
 import binascii
 import socket
 import ssl
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
 from functools import cached_property
 from urllib.parse import unquote_to_bytes
 
 import httpx
 
-from vinotap_service.chat.messages import Picture
+from vinotap_service.chat.messages import Attachment, Document, Picture, Recording
 from vinotap_service.config.schema import Limits
 from vinotap_service.errors import Reason, RequestError, gist
 from vinotap_service.media.addresses import AddressPolicy
@@ -23,6 +23,7 @@ Resolver = Callable[[str], Awaitable[list[str]]]
 _MAX_REDIRECTS = 5
 _CONNECT_SECONDS = 5  # for each address, so that one dead address leaves time for the next
 _HEADERS = {"Accept": "image/*,*/*;q=0.5", "Accept-Encoding": "identity", "User-Agent": "vinotap"}
+_INVALID = {Picture: Reason.INVALID_IMAGE, Document: Reason.INVALID_DOCUMENT, Recording: Reason.INVALID_AUDIO}
 _URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 
 
@@ -45,42 +46,42 @@ class Fetcher:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="fetcher", daemon=True).start()
 
-    async def fetch(self, pictures: list[Picture]) -> list[bytes]:
-        """Each picture's file. All that is downloaded for one request shares the request's size limit."""
-        files = [picture.source for picture in pictures if isinstance(picture.source, bytes)]
-        if len(files) == len(pictures):
+    async def fetch(self, parts: Sequence[Attachment]) -> list[bytes]:
+        """Each part's file. All that is downloaded for one request shares the request's size limit."""
+        files = [part.source for part in parts if isinstance(part.source, bytes)]
+        if len(files) == len(parts):
             return files
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._fetch_all(pictures), self._loop))
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._fetch_all(parts), self._loop))
 
-    async def _fetch_all(self, pictures: list[Picture]) -> list[bytes]:
+    async def _fetch_all(self, parts: Sequence[Attachment]) -> list[bytes]:
         room = self._limits.max_request_mb * MIB
 
         def spend(size: int) -> None:
             nonlocal room
             room -= size
             if room < 0:
-                raise _FetchError(f"the pictures are larger than {self._limits.max_request_mb} MiB (--max-request-mb)")
+                raise _FetchError(f"the files are larger than {self._limits.max_request_mb} MiB (--max-request-mb)")
 
-        tasks = [asyncio.create_task(self._fetch(picture, spend)) for picture in pictures]
+        tasks = [asyncio.create_task(self._fetch(part, spend)) for part in parts]
         try:
             return await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
 
-    async def _fetch(self, picture: Picture, spend: Callable[[int], None]) -> bytes:
-        if isinstance(picture.source, bytes):
-            return picture.source
-        if picture.source[:5].lower() == "data:":
-            return _read_data_uri(picture.source, picture.field)
+    async def _fetch(self, part: Attachment, spend: Callable[[int], None]) -> bytes:
+        if isinstance(part.source, bytes):
+            return part.source
+        if part.source[:5].lower() == "data:":
+            return _read_data_uri(part.source, part.field, _INVALID[type(part)])
         try:
             async with asyncio.timeout(self._limits.image_timeout):
-                return await self._download(httpx.URL(picture.source.strip()), spend)
+                return await self._download(httpx.URL(part.source.strip()), spend)
         except TimeoutError:
             why = f"it took longer than {self._limits.image_timeout:g} s (--image-timeout)"
         except (_FetchError, httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
             why = gist(error)
-        raise RequestError(Reason.IMAGE_FETCH_FAILED, f"{picture.field} could not be fetched: {why}.", picture.field)
+        raise RequestError(Reason.IMAGE_FETCH_FAILED, f"{part.field} could not be fetched: {why}.", part.field)
 
     async def _download(self, url: httpx.URL, spend: Callable[[int], None]) -> bytes:
         for _ in range(_MAX_REDIRECTS + 1):
@@ -130,7 +131,7 @@ class Fetcher:
         return httpx.create_ssl_context()
 
 
-def _read_data_uri(uri: str, field: str) -> bytes:
+def _read_data_uri(uri: str, field: str, reason: Reason) -> bytes:
     header, comma, payload = uri.partition(",")
     try:
         if not comma:
@@ -143,4 +144,4 @@ def _read_data_uri(uri: str, field: str) -> bytes:
         data = unquote_to_bytes(payload).translate(_URL_SAFE_TO_STANDARD, delete=b" \t\r\n").rstrip(b"=")
         return binascii.a2b_base64(data + b"=" * (-len(data) % 4), strict_mode=True)
     except ValueError as error:
-        raise RequestError(Reason.INVALID_IMAGE, f"{field} is not a valid data URI: {gist(error)}.", field) from None
+        raise RequestError(reason, f"{field} is not a valid data URI: {gist(error)}.", field) from None

@@ -68,7 +68,8 @@ class PictureCutter:
 
     def count_tokens(self, pictures: list[Picture]) -> int:
         """From the files' headers alone."""
-        return sum(self._tiler.count_tokens(*self._open(picture).size, picture.detail) for picture in pictures)
+        sizes = ((one.page or self._open(one)).size for one in pictures)
+        return sum(self._tiler.count_tokens(*size, one.detail) for size, one in zip(sizes, pictures, strict=True))
 
     def cut(self, picture: Picture, zoom: Zoom | None = None) -> CutPicture:
         """`zoom` is the one that an earlier cut of the picture suggested."""

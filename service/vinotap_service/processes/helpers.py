@@ -142,11 +142,13 @@ class Helpers:
     templates: HelperPool | None = None
     grammars: HelperPool | None = None
     images: HelperPool | None = None
+    documents: HelperPool | None = None
+    recordings: HelperPool | None = None
 
     @classmethod
     def in_processes(cls, timeout: float) -> "Helpers":
         work = "Rendering the chat template", "Compiling the grammar", "Decoding an image"
-        return cls(*(HelperPool(one, timeout) for one in work))
+        return cls(*(HelperPool(one, timeout) for one in (*work, "Reading a document", "Decoding a recording")))
 
 
 def serve(channel: Channel) -> None:

@@ -1,0 +1,1 @@
+"""Reads PDFs, TIFFs and text files into pages."""
