@@ -144,6 +144,7 @@ def test_format_1_opens_whole(place):
     store = place.open(conversation_ttl=1e10)
     known = store.read(Key("ann", "trip"), None)
     assert list(map(records.read_turn, known.turns)) == [FORMAT_1_TURN]
+    assert [records.write_turn(FORMAT_1_TURN)] == list(known.turns)  # else a repeated turn would not be recognised
     assert records.read_messages(known.head.system) == FORMAT_1_TURN.messages[:1]
     store.add(Key("ann", "trip"))
     assert [(head.id, head.turns) for head in store.page("ann", "", 9)] == [("trip", 2)]

@@ -259,7 +259,7 @@ def test_hints_are_passed_over_with_a_warning_each(http):
         ({"input": []}, "input", "is empty"),
         ({"input": [{"type": "computer_call"}]}, "input[0].type", "computer_call is not supported"),
         ({"input": [{"role": "user"}]}, "input[0]", "needs the field content"),
-        ({"input": [user({"type": "input_file"})]}, "input[0].content[0].type", "input_file is not supported"),
+        ({"input": [user({"type": "input_video"})]}, "input[0].content[0].type", "input_video is not supported"),
         ({"input": [user({"type": "input_image", "file_id": "f"})]}, "input[0].content[0]", "file_id is not"),
         ({"input": [{"type": "function_call_output", "call_id": "c", "output": ""}]}, "input", "No function_call"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format", "needs the field"),

@@ -19,15 +19,25 @@ from vinotap_service.config.schema import Settings
 from vinotap_service.errors import StartupError
 from vinotap_service.textfiles import decode
 
-_HELP = "/image FILE adds a picture to your next message, /reset starts over, /exit or Ctrl-D leaves."
+_HELP = (
+    "/image FILE adds a picture to your next message, and /file FILE a document. "
+    "/reset starts over, /exit or Ctrl-D leaves."
+)
 # A terminal would obey these, and a model can be talked into writing them.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def chat(
-    settings: Settings, model: str, message: str | None, images: list[str], detail: Detail, system: str | None
+    settings: Settings,
+    model: str,
+    message: str | None,
+    images: list[str],
+    documents: list[str],
+    detail: Detail,
+    system: str | None,
 ) -> int:
-    pictures = [_picture(source, detail) for source in images]
+    files = [_attach("/image", source, detail) for source in images]
+    files += [_attach("/file", source, detail) for source in documents]
     opening = [vinotap.system(system)] if system else []
     history, defaults, failed = list(opening), settings.models[0], False
     # Unless it is asked for, thinking is as the service has it.
@@ -40,11 +50,11 @@ def chat(
                 if command in ("/exit", "/quit"):
                     break
                 if command == "/reset":
-                    history, pictures = list(opening), []
-                elif command == "/image":
-                    pictures.append(_picture(argument.strip(), detail))
+                    history, files = list(opening), []
+                elif command in ("/image", "/file"):
+                    files.append(_attach(command, argument.strip(), detail))
                 else:
-                    question, pictures = vinotap.user(*pictures, line), []
+                    question, files = vinotap.user(*files, line), []
                     history += [question, vinotap.assistant(_print_reply(client, [*history, question], options))]
             except (vinotap.VinotapError, StartupError, UnicodeError) as error:
                 print(f"vinotap: {error}", file=sys.stderr)
@@ -52,11 +62,12 @@ def chat(
     return int(failed)
 
 
-def _picture(source: str, detail: Detail) -> Part:
+def _attach(command: str, source: str, detail: Detail) -> Part:
+    path = str(Path(source).expanduser()) if source.startswith("~") else source
     try:
-        return vinotap.image(str(Path(source).expanduser()) if source.startswith("~") else source, detail)
+        return vinotap.image(path, detail) if command == "/image" else vinotap.document(path, detail)
     except OSError as error:
-        raise StartupError(f"Cannot read the picture {source}: {error.strerror}.") from None
+        raise StartupError(f"Cannot read the file {source}: {error.strerror}.") from None
 
 
 def _wait_for_start(client: vinotap.Client) -> None:
@@ -92,6 +103,8 @@ def _print_reply(client: vinotap.Client, messages: list[Message], options: dict[
     with suppress(KeyboardInterrupt), closing(client.generate(messages, **options)) as events:
         for event in events:
             reply += event.text
+            for warning in event.accepted.warnings:
+                print(f"vinotap: {warning}", file=sys.stderr)
             print(_CONTROL_CHARACTERS.sub("", event.reasoning), end="", file=sys.stderr, flush=True)
             if thinking and event.text:
                 print("\n", file=sys.stderr)

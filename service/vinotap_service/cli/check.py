@@ -1,42 +1,17 @@
 """`vinotap check`: proves a model on this machine, with the settings that it would be served with."""
 
 import asyncio
-import io
-import json
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
-from PIL import Image, ImageDraw, ImageFont
-
-from vinotap_service.chat.formats.calls import Tool
-from vinotap_service.chat.grammar import OutputFormat
-from vinotap_service.chat.messages import Message, Picture
-from vinotap_service.chat.reply.events import Done, Timing
 from vinotap_service.cli.service import new_service
-from vinotap_service.config.schema import SamplingOptions, Settings
+from vinotap_service.cli.trials import Trial, embedding, generation, reranking, speech
+from vinotap_service.config.schema import Settings
 from vinotap_service.errors import gist
-from vinotap_service.host.service import ModelRequest, Service
+from vinotap_service.host.service import Service
+from vinotap_service.models.tasks import Task
 from vinotap_service.resources import MIB, resident_bytes
-from vinotap_service.tasks.generate.history import Reply
-from vinotap_service.tasks.generate.request import Output, RawPrompt, Request, Templating, ToolUse
-from vinotap_service.tasks.generate.task import generate
-from vinotap_service.tasks.meter import Meter
-from vinotap_service.tasks.model import Caller
 
-_CITY = json.dumps(
-    {
-        "type": "object",
-        "properties": {"city": {"type": "string", "maxLength": 40}},
-        "required": ["city"],
-        "additionalProperties": False,
-    }
-)
-
-
-@dataclass
-class _Reply(Reply):
-    timing: Timing = field(default_factory=lambda: Timing(0, 0, 0, 0))
+_TASKS = {Task.GENERATE: generation, Task.EMBED: embedding, Task.RERANK: reranking, Task.TRANSCRIBE: speech}
 
 
 def check(settings: Settings) -> int:
@@ -51,85 +26,18 @@ async def _check(settings: Settings) -> int:
     card = service.host.models[0].card
     print(f"{card.id}: {card.family}, {card.parameters / 1e6:,.0f}M parameters in {card.weights}, {card.engine} engine")
     print(f"on {card.device} in {card.precision}, with a context of {card.context_length} tokens\n")
-    trials: list[tuple[str, bool, Callable[[Service], Awaitable[tuple[bool, _Reply]]]]] = [
-        ("text", True, _text),
-        ("picture", card.vision, _picture),
-        ("thinking", card.thinking, _thinking),
-        ("tool call", card.tools, _tool_call),
-        ("schema", True, _schema),
-    ]
-    failed = False
-    for name, possible, trial in trials:
-        try:
-            passed, reply = await trial(service) if possible else (True, None)
-            line = (
-                f"{'passed' if passed else 'FAILED':<8} {_describe(reply)}" if reply else "skipped  the model lacks it"
-            )
-        except Exception as error:  # the other trials still have something to tell
-            passed, line = False, f"FAILED   {gist(error)}"
-        print(f"{name:<10} {line}", flush=True)
-        failed |= not passed
-    await _print_costs(service)
-    await service.stop()
-    return int(failed)
-
-
-async def _print_costs(service: Service) -> None:
-    prompt = RawPrompt(list(range(100, 100 + min(256, service.host.models[0].card.context_length // 2))))
-    timing = (await _ask(service, 64, prompts=[prompt], output=Output(ignore_eos=True))).timing
-    reading = len(prompt.content) / timing.ttft_ms * 1000
-    print(f"\nspeed      {reading:.0f} tokens/s reading a prompt, {timing.tokens_per_second:.1f} tokens/s writing")
+    task = _TASKS[card.task or Task.GENERATE]
+    passes = [await _try(name, trial, service) for name, trial in task.trials(card).items()]
+    print(f"\nspeed      {await task.speed(service)}")
     print(f"memory     {resident_bytes() // MIB} MiB resident")
+    await service.stop()
+    return int(not all(passes))
 
 
-async def _text(service: Service) -> tuple[bool, _Reply]:
-    reply = await _ask(service, 32, **_question(service, "What is the capital of France?"))
-    return "Paris" in reply.text, reply
-
-
-async def _picture(service: Service) -> tuple[bool, _Reply]:
-    image, file = Image.new("RGB", (640, 480), "white"), io.BytesIO()
-    ImageDraw.Draw(image).text((320, 240), "731", fill="black", font=ImageFont.load_default(160), anchor="mm")
-    image.save(file, "PNG")
-    reply = await _ask(service, 48, **_question(service, Picture(file.getvalue()), "What number is written here?"))
-    return "731" in reply.text, reply
-
-
-async def _thinking(service: Service) -> tuple[bool, _Reply]:
-    question = _question(service, "What is 17 + 25?") | {"templating": Templating(True, "low")}
-    reply = await _ask(service, 768, **question)
-    return bool(reply.reasoning) and "42" in reply.text, reply
-
-
-async def _tool_call(service: Service) -> tuple[bool, _Reply]:
-    """The model is left to choose, so that its own format is what gets tried."""
-    tool = Tool("get_weather", "Gets the current weather in a city.", _CITY)
-    reply = await _ask(service, 96, **_question(service, "What is the weather in Oslo now?"), tool_use=ToolUse((tool,)))
-    return any(call.name == tool.name and "Oslo" in call.arguments for call in reply.calls), reply
-
-
-async def _schema(service: Service) -> tuple[bool, _Reply]:
-    question = _question(service, "Give the capital of France as JSON.")
-    reply = await _ask(service, 96, **question, output=Output(format=OutputFormat("json_schema", _CITY)))
-    return json.loads(reply.text).keys() == {"city"}, reply
-
-
-def _question(service: Service, *parts: str | Picture) -> dict[str, Any]:
-    if service.host.models[0].card.chat_template:
-        return {"messages": [Message("user", parts)], "templating": Templating(enable_thinking=False)}
-    return {"prompts": [RawPrompt(f"Q: What is the capital of Italy?\nA: Rome\nQ: {parts[-1]}\nA:")]}
-
-
-async def _ask(service: Service, max_tokens: int, **fields: Any) -> _Reply:
-    request, caller = Request(sampling=SamplingOptions(max_tokens=max_tokens, temperature=0), **fields), Caller()
-    async with service.lease(ModelRequest(""), caller) as lease:
-        reply, meter = _Reply(), Meter(lease.model, caller, request.budget.arrived)
-        async for event in generate(request, lease, caller, service.conversations, meter):
-            reply.add(event)
-            reply.timing = event.timing if isinstance(event, Done) else reply.timing
-    return reply
-
-
-def _describe(reply: _Reply) -> str:
-    said = " ".join(f"{call.name}({call.arguments})" for call in reply.calls) or reply.text
-    return f"{reply.timing.ttft_ms:>6.0f} ms to the first token  {said[:60]!r}"
+async def _try(name: str, trial: Trial | None, service: Service) -> bool:
+    try:
+        passed, line = await trial(service) if trial else (True, "the model lacks it")
+    except Exception as error:  # the other trials still have something to tell
+        passed, line = False, gist(error)
+    print(f"{name:<10} {'skipped' if not trial else 'passed' if passed else 'FAILED':<8} {line}", flush=True)
+    return passed

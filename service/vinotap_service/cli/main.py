@@ -87,6 +87,9 @@ def _add_own_arguments(options: argparse.ArgumentParser, command: str) -> None:
         options.add_argument(
             "--image", action="append", default=[], metavar="FILE", help="Or a URL; for the first message"
         )
+        options.add_argument(
+            "--file", action="append", default=[], metavar="FILE", help="The same for a PDF, a TIFF or a text file"
+        )
         options.add_argument("--detail", choices=("low", "auto", "high"), default="auto", help="The detail of images")
         options.add_argument("--system", metavar="TEXT", help="A system prompt")
 
@@ -104,9 +107,8 @@ def _run(arguments: argparse.Namespace, given: dict[str, str], settings: Setting
         case "rm":
             return int(run(cache_dir, arguments.names, arguments.only))
         case "chat":
-            return int(
-                run(settings, arguments.model, arguments.message, arguments.image, arguments.detail, arguments.system)
-            )
+            files = arguments.image, arguments.file
+            return int(run(settings, arguments.model, arguments.message, *files, arguments.detail, arguments.system))
     return int(run(settings))
 
 

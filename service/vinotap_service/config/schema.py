@@ -73,7 +73,7 @@ class Security:
         (), "ORIGIN", "Origins that pages may call from, * or null", GATEWAY
     )
     allow_image_host: v.Hosts = setting(
-        (), "HOST", "Private names, addresses or networks that image URLs may reach, or *", SERVICE
+        (), "HOST", "Private names, addresses or networks that the URLs of images and files may reach, or *", SERVICE
     )
 
 
@@ -110,9 +110,9 @@ class StoreOptions:
 class Limits:
     max_requests: v.Count = setting(32, "COUNT", "Requests admitted at once, running plus waiting, over all models")
     max_request_mb: Annotated[int, v.between(1, 2047)] = setting(
-        64, "MIB", "A request's size, and also all that its image URLs download", SERVERS
+        64, "MIB", "A request's size, and also all that its URLs download", SERVERS
     )
-    max_text_mb: v.Count = setting(8, "MIB", "A request's text: messages, tools and schemas, but no image", SERVERS)
+    max_text_mb: v.Count = setting(8, "MIB", "A request's text: messages, tools and schemas, but no file", SERVERS)
     max_buffered_mb: v.Count = setting(
         512, "MIB", "All requests over 64 KiB that a gateway holds; a lone one may exceed it", GATEWAY
     )
@@ -121,6 +121,9 @@ class Limits:
     max_prompts: v.Count = setting(256, "COUNT", "Raw prompts in a request")
     max_images: Annotated[int, v.between(0)] = setting(16, "COUNT", "Images in a request", SERVERS)
     max_image_megapixels: Annotated[float, v.between(0)] = setting(128, "NUMBER", "An image's size")
+    max_pages: v.Count = setting(100, "COUNT", "Pages that are read of the PDFs and TIFFs in a request")
+    max_inputs: v.Count = setting(2048, "COUNT", "Texts to embed, or documents to rerank, in a request", SERVERS)
+    max_audio_minutes: Annotated[float, v.between(0)] = setting(1440, "NUMBER", "A recording's length")
     max_json_depth: Annotated[int, v.between(1, 200)] = setting(
         64, "DEPTH", "The nesting of an HTTP body, and of JSON inside a request", SERVERS
     )
@@ -128,9 +131,9 @@ class Limits:
     max_tools: v.Count = setting(256, "COUNT", "Tools in a request", SERVERS)
     max_n: v.Count = setting(16, "COUNT", "Choices for a prompt")
     max_tokenize_tokens: v.Count = setting(262_144, "TOKENS", "Tokens in Tokenize and Detokenize")
-    image_timeout: v.Seconds = setting(15, "SECONDS", "The time to fetch an image")
+    image_timeout: v.Seconds = setting(15, "SECONDS", "The time to fetch an image or a file")
     prepare_timeout: v.Seconds = setting(
-        60, "SECONDS", "The time to decode an image, render a template or compile a grammar"
+        60, "SECONDS", "The time to decode a file, render a template or compile a grammar"
     )
     progress_timeout: v.Seconds = setting(
         600, "SECONDS", "The time in which a request gets no work, sends no body or is not read", SERVERS
@@ -163,6 +166,9 @@ class ModelOptions:
     )
     max_context: Annotated[int, v.between(2)] | None = setting(
         None, "TOKENS", "The context in force is the least of this, the model's and the KV cache's"
+    )
+    pooling: Annotated[Literal["cls", "mean", "lasttoken"], v.LOWER_CASE] | None = setting(
+        None, "MODE", "cls, mean or lasttoken, for an embedding model; unset, what its files say"
     )
     trust_remote_code: bool = setting(False, "", "Run code that comes with the model")
     engine: Annotated[Literal["auto", "paged", "optimum"], v.LOWER_CASE] = setting(

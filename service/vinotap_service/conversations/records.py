@@ -1,4 +1,4 @@
-"""A turn, and the JSON that it is stored as. Any change here is a new FORMAT, with a migration."""
+"""A turn, and the JSON that it is stored as. A change that an earlier release cannot read is a new FORMAT."""
 
 import base64
 import json
@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from vinotap_service.chat.formats.calls import ToolCall
-from vinotap_service.chat.messages import Message, Picture
+from vinotap_service.chat.messages import Document, Message, Part, Picture, Recording
 
 FORMAT = 1
 
@@ -46,18 +46,34 @@ def _dumps(plain: object) -> bytes:
 
 
 def _plain(message: Message) -> dict[str, Any]:
-    return {**asdict(message), "content": [part if isinstance(part, str) else _file(part) for part in message.content]}
+    return {
+        "role": message.role,
+        "content": list(map(_plain_part, message.content)),
+        "name": message.name,
+        "tool_calls": list(map(asdict, message.tool_calls)),
+        "tool_call_id": message.tool_call_id,
+        "reasoning": message.reasoning,
+    }
 
 
-def _file(picture: Picture) -> dict[str, str]:
-    source = picture.source if isinstance(picture.source, bytes) else picture.source.encode()
-    return {"picture": base64.b64encode(source).decode(), "detail": picture.detail}
+def _plain_part(part: Part) -> str | dict[str, str]:
+    if isinstance(part, str):
+        return part
+    content = base64.b64encode(part.source if isinstance(part.source, bytes) else part.source.encode()).decode()
+    if isinstance(part, Recording):  # only in a fingerprint: a turn keeps the transcript
+        return {"recording": content, "language": part.language}
+    # A document is a picture with a name, so that a release which knows only pictures can still read the turn.
+    name = {"document": part.name} if isinstance(part, Document) else {}
+    return {"picture": content, "detail": part.detail, **name, **({"pages": part.pages} if part.pages else {})}
 
 
 def _message(plain: dict[str, Any]) -> Message:
-    content = tuple(
-        part if isinstance(part, str) else Picture(base64.b64decode(part["picture"]), part["detail"], "the history")
-        for part in plain["content"]
-    )
-    calls = tuple(ToolCall(**one) for one in plain["tool_calls"])
+    content, calls = tuple(map(_part, plain["content"])), tuple(ToolCall(**one) for one in plain["tool_calls"])
     return Message(plain["role"], content, plain["name"], calls, plain["tool_call_id"], plain["reasoning"])
+
+
+def _part(plain: str | dict[str, Any]) -> Part:
+    if isinstance(plain, str):
+        return plain
+    file = base64.b64decode(plain["picture"]), plain["detail"], "the history", plain.get("pages", "")
+    return Document(*file, plain["document"]) if "document" in plain else Picture(*file)

@@ -19,7 +19,7 @@ from vinotap_service.models.store.quantization import corpus
 from vinotap_service.models.variants.ranks import Ranks, Samples
 from vinotap_service.processes.helpers import Helpers
 from vinotap_service.tasks.processor import Processor
-from vinotap_service.worker.main import new_engine
+from vinotap_service.worker.generation import new_engine
 
 _MOST_PIECES = 120
 _UNSEEN_EVERY = 9  # odd, so that the unseen pieces are of both kinds

@@ -10,8 +10,9 @@ from vinotap_service.config.schema import ModelSettings
 from vinotap_service.errors import StartupError, gist
 from vinotap_service.models.store.drafts import prepare_draft
 from vinotap_service.models.store.files import ModelFiles, read_tokenizer
-from vinotap_service.models.store.preparation import Report, prepare
+from vinotap_service.models.store.preparation import Report, peek_task, prepare
 from vinotap_service.models.store.quantization import calibration_text, wants_gptq
+from vinotap_service.models.tasks import Task, task_of
 from vinotap_service.models.variants import variant_of
 from vinotap_service.models.variants.sources import fetch_adapter
 from vinotap_service.processes.channel import Channel
@@ -21,6 +22,11 @@ from vinotap_service.textfiles import read_text
 def main(channel: Channel) -> None:
     """The loader process. It ends after one model, and with it whatever libraries the work imported."""
     channel.send(fetch(channel.receive(), channel.send))
+
+
+def identify(channel: Channel) -> None:
+    """A process that tells a model's task without fetching its weights."""
+    channel.send(peek_task(channel.receive()))
 
 
 def fetch(settings: ModelSettings, report: Report) -> ModelFiles:
@@ -36,6 +42,11 @@ def fetch(settings: ModelSettings, report: Report) -> ModelFiles:
     adapters = {name: fetch_adapter(name, source, cache_dir, report) for name, source in sources.items()}
     folder = prepare(options, report)
     tokenizer = read_tokenizer(folder, cache_dir)
+    if (task := task_of(folder)) is not Task.GENERATE:  # flags hold for all models, and the rest are for generators
+        unused = {"--adapter": adapters, "--chat-template": template, "--draft-model": options.draft_model}
+        for flag in (flag for flag, value in {**unused, "--ranks": wanted}.items() if value):
+            report(f"{flag} does not apply to {folder.name}, which can only {task.value}")
+        return ModelFiles(folder, tokenizer)
     files = ModelFiles(folder, replace(tokenizer, chat_template=template or tokenizer.chat_template), adapters=adapters)
     if options.draft_model:
         files = replace(files, draft=prepare_draft(options, files, report))

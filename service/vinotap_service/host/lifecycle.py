@@ -11,7 +11,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppres
 from vinotap_service.config.schema import ModelSettings
 from vinotap_service.errors import Reason, RequestError, StartupError, gist
 from vinotap_service.tasks.metrics import Metrics
-from vinotap_service.tasks.model import ModelCard, ServedModel
+from vinotap_service.tasks.model import ModelCard, TaskModel
 from vinotap_service.worker.client import model_failed
 
 log = logging.getLogger(__name__)
@@ -52,8 +52,8 @@ class Changes:
             await self.next(left)
 
 
-LeaseFuture = asyncio.Future[ServedModel | RequestError]
-Opener = Callable[["HostedModel"], AbstractAsyncContextManager[ServedModel]]
+LeaseFuture = asyncio.Future[TaskModel | RequestError]
+Opener = Callable[["HostedModel"], AbstractAsyncContextManager[TaskModel]]
 
 
 class HostedModel:
@@ -68,7 +68,7 @@ class HostedModel:
         self.state = ModelState.LOADING if self.starting else ModelState.ABSENT
         self.activity = "Starting"
         self.failure = ""  # why it last failed, until it is ready again
-        self.served: ServedModel | None = None
+        self.served: TaskModel | None = None
         self.card = ModelCard(self.name)  # outlasts an unload
         self.footprint = 0  # the bytes that it counts for under --max-loaded-mb
         self.last_used = 0.0
@@ -106,13 +106,13 @@ class HostedModel:
             raise RequestError(Reason.MODEL_LOADING, f"The model {self.name} is loading. {self.activity}.")
 
     @asynccontextmanager
-    async def lease(self, bound: AbstractAsyncContextManager[object]) -> AsyncIterator[ServedModel]:
+    async def lease(self, bound: AbstractAsyncContextManager[object]) -> AsyncIterator[TaskModel]:
         """The model stays loaded within the context. `bound` limits the wait for it to load."""
         future: LeaseFuture = asyncio.get_running_loop().create_future()
         try:
             if self.state is ModelState.READY and self.served:
                 self.leases.add(future)
-                answer: ServedModel | RequestError = self.served
+                answer: TaskModel | RequestError = self.served
             else:
                 self.waiting.add(future)
                 self._changes.notify()
@@ -170,7 +170,7 @@ class HostedModel:
             self._fail(str(error).removesuffix(".") if expected else gist(error))
         return 0
 
-    async def _serve(self, served: ServedModel) -> None:
+    async def _serve(self, served: TaskModel) -> None:
         """Returns when the model has drained, or its worker has failed."""
         self.served, self.card, self.failure, self.starting = served, served.card, "", False
         self.last_used, crash = time.monotonic(), served.engine.failure
@@ -200,7 +200,7 @@ class HostedModel:
         self._enter(ModelState.FAILED)
         self.answer_waiting(lambda: model_failed(self.name, why))
 
-    def answer_waiting(self, answer: Callable[[], ServedModel | RequestError]) -> None:
+    def answer_waiting(self, answer: Callable[[], TaskModel | RequestError]) -> None:
         waiting, self.waiting = self.waiting, set()
         for future in waiting:
             if not future.done():

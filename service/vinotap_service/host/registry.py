@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 
 from vinotap_service import resources
@@ -11,12 +12,14 @@ from vinotap_service.config.schema import Settings
 from vinotap_service.errors import Reason, RequestError, StartupError, invalid, shutting_down
 from vinotap_service.host.lifecycle import Changes, HostedModel, NoRoomError
 from vinotap_service.host.loader import Loader
+from vinotap_service.models.tasks import Task
 from vinotap_service.resources import MIB
 from vinotap_service.tasks.metrics import Metrics
-from vinotap_service.tasks.model import ServedModel
+from vinotap_service.tasks.model import TaskModel
 
 _BUILT_IN_SUFFIX = r"entropy|rank[0-9]{1,2}|latest"
 _LONGEST_SUFFIX = 100
+_IDENTIFY_SECONDS = 10
 
 
 class Host:
@@ -30,12 +33,37 @@ class Host:
         self._room = self._limit_mb * MIB if self._limit_mb else resources.available_memory()
         self._measured: dict[HostedModel, int] = {}
         self._lives: list[asyncio.Task[None]] = []
+        self._identifying: list[asyncio.Task[None]] = []
 
-    def find(self, name: str, exact: bool = False) -> tuple[HostedModel, str]:
+    async def find_for(self, task: Task, name: str, exact: bool) -> tuple[HostedModel, str]:
+        """Like `find`, for a model that has the task or whose task cannot be known before it is loaded."""
+        if self.find(name, exact, task)[0].card.task is not task and self._identifying:
+            await asyncio.wait(self._identifying, timeout=_IDENTIFY_SECONDS)
+        return self.find(name, exact, task)
+
+    def require_task(self, model: HostedModel, task: Task) -> None:
+        if model.card.task in (task, None):
+            return
+        if able := [one.name for one in self.models if one.card.task is task]:
+            advice = f"These can: {', '.join(able)}."
+        elif unknown := [one.name for one in self.models if one.card.task is None]:
+            advice = f"No model that has been loaded can; not loaded yet: {', '.join(unknown)}."
+        else:
+            advice = "No model that is served here can."
+        raise RequestError(Reason.UNSUPPORTED, f"The model {model.name} cannot {task.value}. {advice}", "model")
+
+    def default_for(self, task: Task) -> HostedModel:
+        """The first model, unless it is known to lack the task. Then the first that has it, or else may have it."""
+        if self.models[0].card.task in (task, None):
+            return self.models[0]
+        return min(self.models, key=lambda one: (one.card.task is not task, one.card.task is not None))
+
+    def find(self, name: str, exact: bool = False, task: Task | None = None) -> tuple[HostedModel, str]:
         """The model that a name asks for, and the name's suffix. Unless `exact`, a lone model takes any name."""
+        default = self.default_for(task) if task else self.models[0]
         # The longest first, since a model's own name may hold a colon, as `org/model:Q4_K_M` does.
         for known in sorted(("", *self._by_name), key=len, reverse=True):
-            model = self._by_name.get(known, self.models[0])
+            model = self._by_name.get(known, default)
             if name.startswith(known) and (suffix := name.removeprefix(known)) == _suffix_of(suffix, model):
                 return model, _cleaned(suffix, model)
         if len(self.models) == 1 and not exact and not self._means_an_adapter(name):
@@ -55,6 +83,8 @@ class Host:
         """Loads the models that load at start, one at a time, since a conversion can take most of the memory."""
         default = self.models[0]
         self._lives = [asyncio.create_task(one.run(self._open, one is default and one.starting)) for one in self.models]
+        if lazy := [one for one in self.models if not one.starting]:
+            self._identifying = [asyncio.create_task(self._identify(lazy))]
         for model in [one for one in self.models if one.starting]:
             with suppress(RequestError):
                 async with model.lease(nullcontext()):
@@ -66,14 +96,22 @@ class Host:
         """Ends every request with an error, so that no reply looks complete that is not."""
         for model in self.models:
             model.answer_waiting(shutting_down)
-        for life in self._lives:
+        for life in (lives := self._lives + self._identifying):
             life.cancel()
-        await asyncio.gather(*self._lives, return_exceptions=True)
+        await asyncio.gather(*lives, return_exceptions=True)
+
+    async def _identify(self, models: list[HostedModel]) -> None:
+        """Learns the tasks of the models that load on demand, so that a request can find one by its task."""
+        for model in models:
+            with suppress(StartupError, RequestError):  # loading it reports the cause
+                task = await self._loader.identify(model.settings)
+                model.card = replace(model.card, task=model.card.task or task)
 
     @asynccontextmanager
-    async def _open(self, model: HostedModel) -> AsyncIterator[ServedModel]:
+    async def _open(self, model: HostedModel) -> AsyncIterator[TaskModel]:
         report = partial(setattr, model, "activity")
         files = await self._loader.fetch(model.settings, report)
+        model.card = replace(model.card, task=files.task)
         if self._limit_mb and files.weight_bytes > self._room:
             size = f"{files.weight_bytes // MIB} MiB of weights"
             raise StartupError(f"{model.name} has {size}, and --max-loaded-mb is {self._limit_mb}; raise it.")

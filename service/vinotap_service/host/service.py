@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from typing import TypeVar, cast
 
 from vinotap_service.budgets.sensors import Reading, Sensors
 from vinotap_service.config.schema import Settings, StoreOptions
@@ -18,12 +19,15 @@ from vinotap_service.host.lifecycle import HostedModel
 from vinotap_service.host.loader import Loader
 from vinotap_service.host.registry import Host
 from vinotap_service.keys import Keys
+from vinotap_service.models.tasks import Task
 from vinotap_service.tasks.generate.history import Conversations
 from vinotap_service.tasks.generate.request import Budget
 from vinotap_service.tasks.metrics import Metrics, Occupancy
-from vinotap_service.tasks.model import Caller, Lease
+from vinotap_service.tasks.model import Caller, Lease, ServedModel, TaskModel
 
 log = logging.getLogger(__name__)
+
+Model = TypeVar("Model", bound=TaskModel)
 
 _SWEEP_SECONDS, _SENSE_SECONDS = 60, 1
 _FOR_EVER_SECONDS = 10**9
@@ -103,9 +107,37 @@ class Service:
     async def lease(
         self, wanted: ModelRequest, caller: Caller, budget: Budget | None = None, spare: int = 0
     ) -> AsyncIterator[Lease]:
-        """Admits a request and holds its model, which it may first have to wait for. `spare` raises the limit."""
-        model, suffix = self.host.find(wanted.name, caller.exact_model)
+        """Admits a request and holds its generator, which it may first have to wait for. `spare` raises the limit."""
+        model, suffix = await self.host.find_for(Task.GENERATE, wanted.name, caller.exact_model)
+        async with self.hold(model, Task.GENERATE, wanted, caller, budget, spare) as served:
+            yield Lease(cast(ServedModel, served), suffix)
+
+    @asynccontextmanager
+    async def lease_task(
+        self, task: Task, kind: type[Model], wanted: ModelRequest, caller: Caller, budget: Budget | None = None
+    ) -> AsyncIterator[Model]:
+        """The same for any other task, whose models are of the class `kind`."""
+        model, suffix = await self.host.find_for(task, wanted.name, caller.exact_model)
+        async with self.hold(model, task, wanted, caller, budget) as served:
+            if suffix:
+                raise invalid("model", f"ends in {suffix}, which is only for models that generate text")
+            assert isinstance(served, kind)
+            yield served
+
+    @asynccontextmanager
+    async def hold(
+        self,
+        model: HostedModel,
+        task: Task | None,
+        wanted: ModelRequest,
+        caller: Caller,
+        budget: Budget | None = None,
+        spare: int = 0,
+    ) -> AsyncIterator[TaskModel]:
+        """With no `task`, any model will do."""
         caller.model = model.name
+        if task:
+            self.host.require_task(model, task)
         keep_alive = wanted.keep_alive_seconds if caller.operator and len(self.host.models) > 1 else None
         if math.isnan(keep_alive or 0):
             raise invalid("keep_alive_seconds", "must be a number")
@@ -119,9 +151,11 @@ class Service:
             message = f"The service is busy with {admitted} requests, its limit (--max-requests). Try again."
             raise RequestError(Reason.OVERLOADED, message)
         async with model.lease(self._bound(budget or Budget())) as served:
+            if task:  # it may not have been known before
+                self.host.require_task(model, task)
             if keep_alive is not None:
                 model.keep_alive(keep_alive if 0 <= keep_alive < _FOR_EVER_SECONDS else math.inf)
-            yield Lease(served, suffix)
+            yield served
 
     @asynccontextmanager
     async def _bound(self, budget: Budget) -> AsyncIterator[None]:
@@ -136,7 +170,7 @@ class Service:
             await asyncio.sleep(_SENSE_SECONDS)
             self.reading = await asyncio.wrap_future(thread.submit(sensors.read))
             for model in self.host.models:
-                if model.served:
+                if isinstance(model.served, ServedModel):
                     model.served.adjust_rank(self.reading.pressure, _SENSE_SECONDS)
 
     async def _sweep(self) -> None:

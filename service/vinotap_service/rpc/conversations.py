@@ -5,11 +5,9 @@ import time
 from dataclasses import asdict
 from datetime import UTC, datetime
 
-import vinotap
-from vinotap.messages import image_url
 from vinotap.v1 import conversation_pb2 as pb
 from vinotap.v1 import conversation_pb2_grpc, message_pb2
-from vinotap_service.chat.messages import Message, Picture
+from vinotap_service.chat.messages import Message, Part, Picture, Recording
 from vinotap_service.conversations import records
 from vinotap_service.conversations.store import Head, Key, Snapshot
 from vinotap_service.errors import Reason, RequestError, require_range
@@ -80,7 +78,12 @@ def _message(message: Message) -> message_pb2.Message:
     )
 
 
-def _part(part: str | Picture) -> message_pb2.Part:
+def _part(part: Part) -> message_pb2.Part:
     if isinstance(part, str):
         return message_pb2.Part(text=part)
-    return vinotap.image(part.source, part.detail) if isinstance(part.source, bytes) else image_url(part.source)
+    assert not isinstance(part, Recording), "a turn keeps only the transcript"
+    detail = message_pb2.ImageDetail.Value(f"IMAGE_DETAIL_{part.detail.upper()}")
+    if isinstance(part, Picture):
+        return message_pb2.Part(image=message_pb2.Image(data=part.data, detail=detail, pages=part.pages))
+    document = message_pb2.Document(data=part.data, detail=detail, pages=part.pages, name=part.name)
+    return message_pb2.Part(document=document)

@@ -5,24 +5,30 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from dataclasses import asdict
+from functools import partial
 
 import grpc
 
 from vinotap.limits import require_size
 from vinotap.v1 import error_pb2, generation_pb2_grpc
 from vinotap.v1 import generation_pb2 as pb
+from vinotap_service.chat.messages import Recording, parts_of
 from vinotap_service.chat.reply.events import Done
 from vinotap_service.errors import making_progress
 from vinotap_service.host.service import ModelRequest, Service
+from vinotap_service.models.tasks import Task
 from vinotap_service.rpc.calls import as_request_error, handling, identify
 from vinotap_service.rpc.errors import Context, code_of
 from vinotap_service.rpc.replies import join_events, write_event
 from vinotap_service.rpc.requests import given, read_generate, read_tokenize
 from vinotap_service.tasks.autocomplete import autocomplete
+from vinotap_service.tasks.generate.request import Request
 from vinotap_service.tasks.generate.task import generate
+from vinotap_service.tasks.generate.voice_notes import VoiceNotes
 from vinotap_service.tasks.meter import Meter
 from vinotap_service.tasks.model import Caller
 from vinotap_service.tasks.tokenize import detokenize, tokenize
+from vinotap_service.tasks.transcribe.model import SpeechModel
 
 _SPARE_PLACES = 4  # for suggestions, which a full queue of batch work must not keep out
 
@@ -32,6 +38,7 @@ class GenerationServicer(generation_pb2_grpc.GenerationServiceServicer):
 
     def __init__(self, service: Service) -> None:
         self._service = service
+        self._voice_notes = VoiceNotes(service.loader.fetcher)
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
         async with (
@@ -66,6 +73,7 @@ class GenerationServicer(generation_pb2_grpc.GenerationServiceServicer):
         async with handling("Tokenize", context, self._service) as caller:
             asked = read_tokenize(request, self._service.limits)
             asked.check(self._service.limits.max_n)
+            asked = await self._transcribed(asked, request.model, caller)
             async with self._service.lease(ModelRequest(request.model), caller) as lease:
                 tokens = await tokenize(asked, lease, caller)
                 return pb.TokenizeResponse(token_ids=tokens, context_length=lease.model.card.context_length)
@@ -87,6 +95,7 @@ class GenerationServicer(generation_pb2_grpc.GenerationServiceServicer):
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
         service, request = self._service, read_generate(message, self._service.limits, context.time_remaining())
         request.check(service.limits.max_n)
+        request = await self._transcribed(request, message.model, caller)
         wanted = ModelRequest(message.model, given(message).get("keep_alive_seconds"))
         async with service.lease(wanted, caller, request.budget) as lease:
             meter = Meter(lease.model, caller, request.budget.arrived)
@@ -95,6 +104,16 @@ class GenerationServicer(generation_pb2_grpc.GenerationServiceServicer):
                     if isinstance(event, Done):
                         caller.facts.update(asdict(event.usage), ttft_ms=round(event.timing.ttft_ms, 1))
                     yield write_event(event, meter)
+
+    async def _transcribed(self, request: Request, model: str, caller: Caller) -> Request:
+        service = self._service
+        if not parts_of(request.messages, Recording) or await service.conversations.has_turn(request, caller.tenant):
+            return request
+        # A wrong name is refused before the work.
+        chat_model, _ = await service.host.find_for(Task.GENERATE, model, caller.exact_model)
+        service.host.require_task(chat_model, Task.GENERATE)
+        lease = partial(service.lease_task, Task.TRANSCRIBE, SpeechModel, ModelRequest(""), caller)
+        return await self._voice_notes.transcribed(request, caller, lease)
 
     async def _suggest(self, request: pb.AutocompleteRequest, caller: Caller) -> pb.AutocompleteResponse:
         arrived, max_tokens = time.monotonic(), request.max_tokens if request.HasField("max_tokens") else None

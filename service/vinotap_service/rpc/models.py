@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import asdict
+from typing import Any
 
 from vinotap.v1 import model_pb2 as pb
 from vinotap.v1 import model_pb2_grpc, status_pb2
@@ -12,7 +13,7 @@ from vinotap_service.host.service import ModelRequest, Service, occupancy_of
 from vinotap_service.rpc.calls import handling
 from vinotap_service.rpc.errors import Context
 from vinotap_service.rpc.requests import given
-from vinotap_service.tasks.model import Caller
+from vinotap_service.tasks.model import Caller, ModelCard
 
 
 class ModelServicer(model_pb2_grpc.ModelServiceServicer):
@@ -32,7 +33,7 @@ class ModelServicer(model_pb2_grpc.ModelServiceServicer):
             model = self._find(request.model, caller)
             keep_alive = given(request).get("keep_alive_seconds")
             wanted = ModelRequest(request.model, keep_alive, force_load=not model.starting)
-            async with self._service.lease(wanted, caller):
+            async with self._service.hold(model, None, wanted, caller):
                 return pb.LoadModelResponse(model=describe(model, self._service))
 
     async def UnloadModel(self, request: pb.UnloadModelRequest, context: Context) -> pb.UnloadModelResponse:
@@ -51,10 +52,15 @@ class ModelServicer(model_pb2_grpc.ModelServiceServicer):
         return model
 
 
+def write_card(card: ModelCard) -> status_pb2.Model:
+    fields: dict[str, Any] = asdict(card) | {"task": card.task and f"TASK_{card.task.name}"}
+    return status_pb2.Model(**fields)
+
+
 def describe(model: HostedModel, service: Service) -> status_pb2.HostedModel:
     occupancy = occupancy_of(model)
     described = status_pb2.HostedModel(
-        model=status_pb2.Model(**asdict(model.card)),
+        model=write_card(model.card),
         aliases=model.settings.aliases,
         state=status_pb2.ModelState.Value(f"MODEL_STATE_{model.state.name}"),
         detail=model.detail,

@@ -12,9 +12,10 @@ from vinotap.limits import require_counts
 from vinotap.v1 import budget_pb2, entropy_pb2, generation_pb2, message_pb2
 from vinotap_service.chat.formats.calls import Tool, ToolCall
 from vinotap_service.chat.grammar import OutputFormat
-from vinotap_service.chat.messages import Message, Picture
+from vinotap_service.chat.messages import Document, Message, Part, Picture, Recording
 from vinotap_service.config.schema import EntropyOptions, Limits, SamplingOptions
 from vinotap_service.errors import invalid, over_limit
+from vinotap_service.media.documents.selection import read_ranges
 from vinotap_service.tasks.generate.request import Budget, Output, RawPrompt, Request, Templating, ToolUse
 
 _Chatting = generation_pb2.GenerateRequest | generation_pb2.TokenizeRequest
@@ -170,10 +171,13 @@ def _message(message: message_pb2.Message, field: str) -> Message:
     )
 
 
-def _part(part: message_pb2.Part, field: str) -> str | Picture:
-    if part.HasField("text"):
+def _part(part: message_pb2.Part, field: str) -> Part:
+    if (kind := part.WhichOneof("kind")) == "text":
         return part.text
-    if part.image.WhichOneof("source") is None:
-        raise invalid(field, "must hold text, or an image with data or a url")
-    source = part.image.url if part.image.HasField("url") else part.image.data
-    return Picture(source, _known(_DETAILS, part.image.detail, f"{field}.detail"), field)
+    if not (kind and (which := (file := getattr(part, kind)).WhichOneof("source"))):
+        raise invalid(field, "must hold text, or an image, a document or audio with data or a url")
+    if kind == "audio":
+        return Recording(getattr(file, which), file.language, field)
+    read_ranges(file.pages, field)
+    common = getattr(file, which), _known(_DETAILS, file.detail, f"{field}.detail"), field, file.pages
+    return Document(*common, file.name) if kind == "document" else Picture(*common)

@@ -6,21 +6,33 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from vinotap.v1 import conversation_pb2_grpc, generation_pb2_grpc, model_pb2_grpc, response_pb2_grpc, status_pb2_grpc
+from vinotap.v1 import (
+    conversation_pb2_grpc,
+    embedding_pb2_grpc,
+    generation_pb2_grpc,
+    model_pb2_grpc,
+    response_pb2_grpc,
+    status_pb2_grpc,
+    transcription_pb2_grpc,
+)
 from vinotap_service.host.service import Service
 from vinotap_service.resources import MIB
 from vinotap_service.rpc.conversations import ConversationServicer
+from vinotap_service.rpc.embeddings import EmbeddingServicer
 from vinotap_service.rpc.generation import GenerationServicer
 from vinotap_service.rpc.guard import Guard
 from vinotap_service.rpc.models import ModelServicer
 from vinotap_service.rpc.reflection import add_reflection
 from vinotap_service.rpc.responses import ResponseServicer
 from vinotap_service.rpc.status import StatusServicer
+from vinotap_service.rpc.transcription import TranscriptionServicer
 
 SERVICERS: dict[str, tuple[Callable[[Service], Any], Callable[..., None]]] = {
     "Generation": (GenerationServicer, generation_pb2_grpc.add_GenerationServiceServicer_to_server),
     "Conversation": (ConversationServicer, conversation_pb2_grpc.add_ConversationServiceServicer_to_server),
     "Response": (ResponseServicer, response_pb2_grpc.add_ResponseServiceServicer_to_server),
+    "Embedding": (EmbeddingServicer, embedding_pb2_grpc.add_EmbeddingServiceServicer_to_server),
+    "Transcription": (TranscriptionServicer, transcription_pb2_grpc.add_TranscriptionServiceServicer_to_server),
     "Status": (StatusServicer, status_pb2_grpc.add_StatusServiceServicer_to_server),
     "Model": (ModelServicer, model_pb2_grpc.add_ModelServiceServicer_to_server),
 }

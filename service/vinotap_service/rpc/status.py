@@ -10,12 +10,13 @@ from vinotap.v1 import generation_pb2, status_pb2_grpc
 from vinotap.v1 import status_pb2 as pb
 from vinotap_service.errors import RequestError
 from vinotap_service.host.service import Service
+from vinotap_service.models.tasks import Task
 from vinotap_service.models.variants import variant_of
 from vinotap_service.resources import resident_bytes
 from vinotap_service.rpc.calls import handling
 from vinotap_service.rpc.errors import Context
-from vinotap_service.rpc.models import describe
-from vinotap_service.tasks.model import with_suffixes
+from vinotap_service.rpc.models import describe, write_card
+from vinotap_service.tasks.model import ServedModel, with_suffixes
 
 
 class StatusServicer(status_pb2_grpc.StatusServiceServicer):
@@ -44,7 +45,7 @@ class StatusServicer(status_pb2_grpc.StatusServiceServicer):
         async with handling("ListModels", context, self._service):
             self._service.require_started()
             cards = [card for model in self._service.host.models for card in with_suffixes(model.card, model.settings)]
-            return pb.ListModelsResponse(models=[pb.Model(**asdict(card)) for card in cards])
+            return pb.ListModelsResponse(models=map(write_card, cards))
 
     async def GetMetrics(self, request: pb.GetMetricsRequest, context: Context) -> pb.GetMetricsResponse:
         response = pb.GetMetricsResponse()
@@ -64,10 +65,10 @@ class StatusServicer(status_pb2_grpc.StatusServiceServicer):
     async def GetTelemetry(self, request: pb.GetTelemetryRequest, context: Context) -> pb.GetTelemetryResponse:
         async with handling("GetTelemetry", context, self._service) as caller:
             self._service.require_started()
-            hosted, _ = self._service.host.find(request.model, caller.exact_model)
+            hosted, _ = self._service.host.find(request.model, caller.exact_model, Task.GENERATE)
             reading = self._service.reading
             response = pb.GetTelemetryResponse(sensors=pb.Sensors(**asdict(reading), pressure=reading.pressure))
-            if model := hosted.served:
+            if isinstance(model := hosted.served, ServedModel):
                 state = {
                     name: getattr(model.controller, name)
                     for name in ("recommended_rank", "error", "integral", "output")

@@ -4,13 +4,13 @@ import time
 
 from vinotap_service.chat.reply.events import Done, Timing, Usage
 from vinotap_service.engine.job import Started, Token
-from vinotap_service.tasks.model import Caller, ServedModel
+from vinotap_service.tasks.model import Caller, TaskModel
 
 
 class Meter:
     """Counts into the service's metrics as the work happens, so that a cancelled request counts too."""
 
-    def __init__(self, model: ServedModel, caller: Caller, arrived: float) -> None:
+    def __init__(self, model: TaskModel, caller: Caller, arrived: float) -> None:
         self.request_id = caller.request_id
         self.completion_tokens = 0
         self.token_latency = 0.0  # of the latest token
@@ -62,8 +62,12 @@ class Meter:
             load_ms=1000 * self._loading,
         )
 
-    def done(self, reasoning_tokens: int) -> Done:
+    def finish(self) -> Timing:
         timing = self.timing()
         self._metrics.total.labels(self._model).observe(timing.total_ms / 1000)
-        self._metrics.recent.append(timing)
+        return timing
+
+    def done(self, reasoning_tokens: int) -> Done:
+        """The end of a generated reply."""
+        self._metrics.recent.append(timing := self.finish())
         return Done(self.usage(reasoning_tokens), timing)

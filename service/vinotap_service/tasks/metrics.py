@@ -71,6 +71,7 @@ class Metrics:
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens, cached or not.")
         self.cached_tokens = self._counter("cached_tokens", "Prompt tokens that came from the prefix cache.")
         self.generated_tokens = self._counter("generated_tokens", "Tokens generated.")
+        self.audio_seconds = self._counter("audio_seconds", "Seconds of recordings that were transcribed.")
         self.preemptions = self._counter("preemptions", "Sequences that gave up their blocks, to be recomputed.")
         self.cancellations = self._counter("cancellations", "Calls that the caller left.")
         self.timeouts = self._counter("timeouts", "Calls that passed their deadline or made no progress.")

@@ -19,6 +19,7 @@ from vinotap_service.chat.vocabulary import Vocabulary
 from vinotap_service.config.schema import Limits, ModelSettings
 from vinotap_service.engine.job import Prompt, Tile
 from vinotap_service.errors import invalid
+from vinotap_service.media.documents.processor import DocumentProcessor
 from vinotap_service.media.images import Expand, ImageProcessor
 from vinotap_service.media.tiling import CutPicture, PictureCutter
 from vinotap_service.models.capabilities import Capability, ModelFacts
@@ -33,7 +34,7 @@ _ZOOM_SHARE = 0.75  # of the context: zooming in on small print leaves the rest 
 
 
 class Processor:
-    """Templates, images and grammars go to the helpers. Past `max_length` tokens, it raises TooManyTokensError."""
+    """Templates, files and grammars go to the helpers. Past `max_length` tokens, it raises TooManyTokensError."""
 
     def __init__(
         self,
@@ -58,13 +59,14 @@ class Processor:
             self._renderer = Remote(helpers.templates, partial(copy.copy, self.template))
             handover = self.template.calls.handover and backend.token_to_id(self.template.calls.handover)
         self.end_tokens = frozenset([*spec.end_tokens, *([handover] if handover else [])])
+        self.documents = DocumentProcessor(helpers.documents, limits)
         if image := facts.image_tokens:
             image = replace(image, marker=image.marker or backend.id_to_token(image.placeholder))
             tiler: Callable[[], Any] = partial(family_of(files.folder).new_tiler, files.folder)
             if Capability.LOW_DETAIL not in facts.capabilities:
                 tiler = partial(WholeImageTiler, image.marker, image.placeholder)
             cutter = Remote(helpers.images, partial(PictureCutter, tiler, limits.max_image_megapixels))
-            self._images = ImageProcessor(cutter, settings.serving.image_cache_mb * MIB // 2, expand)
+            self._images = ImageProcessor(cutter, self.documents, settings.serving.image_cache_mb * MIB // 2, expand)
         self._image_tokens, self._context = image, facts.context_length
         token_bytes = self.vocabulary.token_bytes
         self.grammars = Remote(
@@ -81,6 +83,7 @@ class Processor:
     def close(self) -> None:
         for remote in self._remotes():
             remote.close()
+        self.documents.close()
 
     async def raw_prompt(self, content: str | list[int], max_length: int) -> Prompt:
         """Text may hold control tokens."""
@@ -120,10 +123,14 @@ class Processor:
             raise TooManyTokensError(max_length, exact=False)
         lowered = [replace(one, detail="low") if one.detail == "auto" else one for one in chat.pictures]
         variants = [chat.pictures, lowered] if also_cheaper and lowered != chat.pictures else [chat.pictures]
-        cuts = [await self._images.cut(one, max_length, chat.tenant) if self._images else [] for one in variants]
         # A template needs to know only where the images stand.
         bare = replace(chat, messages=[message.map_images(lambda _: Picture(b"")) for message in chat.messages])
         text = await self._renderer.call(ChatTemplate.render, bare)
+        taken = 0
+        if self._image_tokens and any(one.page for one in chat.pictures):  # render no page of a chat that is too long
+            words = text.replace(self._image_tokens.marker, "")
+            taken = len(await asyncio.to_thread(self.tokenizer.encode, words, max_length))
+        cuts = [await self._images.cut(one, max_length, chat.tenant, taken) if self._images else [] for one in variants]
         prompts = await asyncio.to_thread(lambda: [self._assemble(text, cut, max_length) for cut in cuts])
         spare = min(max_length, int(_ZOOM_SHARE * self._context), self._context - reply_tokens) - len(prompts[0].tokens)
         if zoom and (zoomed := await self._zoom_in(chat, cuts[0], spare)):
@@ -140,10 +147,12 @@ class Processor:
 
     async def _zoom_in(self, chat: Chat, cuts: list[CutPicture], spare: int) -> list[CutPicture] | None:
         """Spends up to `spare` tokens on images with small print, the latest first. None if no image gets any."""
-        zoomed: dict[int, CutPicture] = {}
+        zoomed, pictures = dict[int, CutPicture](), chat.pictures
         for index, cut in reversed(list(enumerate(cuts))):
+            if (page := pictures[index].page) and page.has_text:
+                continue
             if cut.zoom and self._images and (extra := self._length(cut.zoom.text) - self._length(cut.text)) <= spare:
-                zoomed[index] = await self._images.cut_zoomed(chat.pictures[index], cut.zoom, chat.tenant)
+                zoomed[index] = await self._images.cut_zoomed(pictures[index], cut.zoom, chat.tenant)
                 spare -= extra
         return [zoomed.get(index, cut) for index, cut in enumerate(cuts)] if zoomed else None
 

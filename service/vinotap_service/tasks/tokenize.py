@@ -4,6 +4,7 @@ import asyncio
 
 from vinotap_service.chat.tokenizer import TooManyTokensError
 from vinotap_service.errors import RequestError, over_limit
+from vinotap_service.tasks.generate.documents import with_documents_read
 from vinotap_service.tasks.generate.prepare import chat_of
 from vinotap_service.tasks.generate.request import Request
 from vinotap_service.tasks.generate.resolve import resolve
@@ -16,7 +17,8 @@ async def tokenize(request: Request, lease: Lease, caller: Caller) -> list[int]:
         try:
             if request.prompts:
                 return (await processor.raw_prompt(request.prompts[0].content, limit)).tokens
-            return (await processor.chat_prompts(chat_of(resolved.messages, resolved, processor), limit))[0].tokens
+            read, _ = await with_documents_read(resolved, lease.model)
+            return (await processor.chat_prompts(chat_of(read.messages, read, processor), limit))[0].tokens
         except TooManyTokensError as error:
             raise _too_many("prompt" if request.prompts else "messages", error.amount, limit) from None
 

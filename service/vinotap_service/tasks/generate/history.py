@@ -44,11 +44,12 @@ class History:
     turn_id: str
     fingerprint: str  # of the new messages, as they were sent
     head: Head
+    system: list[Message]  # the stored system prompt
     turns: list[Turn]  # those that are still in the prompt
     repeated: Turn | None  # the stored turn with this id
 
     def system_prompt(self, new: list[Message]) -> list[Message]:
-        return _leading_system(new) or records.read_messages(self.head.system)
+        return _leading_system(new) or self.system
 
     def chat(self, new: list[Message], turns: int) -> list[Message]:
         """The system prompt in force, the last `turns` turns, and the new messages."""
@@ -103,7 +104,12 @@ class Conversations:
             if not repeated and known.store_bytes + size > self._limit_mb * MIB:
                 raise store.full(self._limit_mb)
             turns = [] if repeated else await asyncio.to_thread(lambda: list(map(records.read_turn, known.turns)))
-            yield History(key, turn_id, fingerprint, known.head, turns, repeated)
+            system = await asyncio.to_thread(records.read_messages, known.head.system)
+            yield History(key, turn_id, fingerprint, known.head, system, turns, repeated)
+
+    async def has_turn(self, request: Request, tenant: str) -> bool:
+        key = Key(tenant, request.conversation_id)
+        return bool(request.turn_id and (await self._store.read(key, request.turn_id)).repeated)
 
     async def record(
         self, events: AsyncGenerator[Event, None], history: History, new: list[Message], kept_turns: int, meter: Meter

@@ -1,7 +1,8 @@
-"""The second stage: renders and tokenizes the prompts, cuts their images, and writes the grammar."""
+"""The second stage: reads documents, renders and tokenizes the prompts, cuts images, and writes the grammar."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from vinotap_service.chat.grammar import CallRule, OutputFormat
@@ -13,6 +14,7 @@ from vinotap_service.engine.guide import Thought
 from vinotap_service.engine.job import Prompt
 from vinotap_service.errors import Reason, RequestError, invalid
 from vinotap_service.models.capabilities import Capability
+from vinotap_service.tasks.generate.documents import with_documents_read
 from vinotap_service.tasks.generate.history import History
 from vinotap_service.tasks.generate.resolve import Resolved
 from vinotap_service.tasks.generate.syntax import banned_tokens, guided_thought, reply_style
@@ -63,7 +65,7 @@ async def prepare(resolved: Resolved, model: ServedModel) -> Prepared:
     room, field = model.card.context_length - (resolved.sampling.max_tokens != 0), "messages"
     try:
         if resolved.messages:
-            prepared = await _with_chat_that_fits(prepared, resolved, model, room)
+            prepared = await _with_documents(prepared, resolved, model, room)
             _require_usable(prepared.prompts[0], field, model)
         for raw in resolved.request.prompts:
             field = raw.field
@@ -97,6 +99,15 @@ def chat_of(messages: list[Message], resolved: Resolved, processor: Processor) -
         must_call=request.tool_use.mode == "required",
         continues=request.begun is not None,
     )
+
+
+async def _with_documents(prepared: Prepared, resolved: Resolved, model: ServedModel, room: int) -> Prepared:
+    read, warnings = await with_documents_read(resolved, model)
+    whole = read.history.chat(read.messages, len(read.history.turns)) if read.history else read.messages
+    renders = any(picture.page for picture in Chat(whole).pictures)
+    async with read.request.budget.waiting_for("its pages to be rendered") if renders else nullcontext():
+        prepared = await _with_chat_that_fits(prepared, read, model, room)
+    return replace(prepared, warnings=warnings + prepared.warnings)
 
 
 async def _with_chat_that_fits(prepared: Prepared, resolved: Resolved, model: ServedModel, room: int) -> Prepared:
@@ -144,7 +155,12 @@ async def _with_chat(prepared: Prepared, resolved: Resolved, model: ServedModel,
     async def fits(turns: int, share: float) -> bool:
         """Whether the chat stays within a share of each limit, and leaves room for a reply."""
         chat, limits, max_length = chat_with(turns), model.limits, int(share * _prompt_room(resolved, model))
-        if len(chat.pictures) > share * limits.max_images or len(chat.messages) > share * limits.max_messages:
+        counts = (
+            (len(chat.messages), limits.max_messages),
+            (sum(not picture.page for picture in chat.pictures), limits.max_images),
+            (sum(message.pages for message in chat.messages), limits.max_pages),
+        )
+        if any(count > share * limit for count, limit in counts):
             return False
         try:
             return len((await build(turns, max_length))[0].tokens) <= max_length

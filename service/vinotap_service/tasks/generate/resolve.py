@@ -1,14 +1,15 @@
-"""The first stage: checks a request against its model, fills in the defaults, and gets its history and images."""
+"""The first stage: checks a request against its model, fills in the defaults, and gets its history and files."""
 
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, replace
 
-from vinotap_service.chat.messages import Chat, Message
+from vinotap_service.chat.messages import Document, Message, Part, Picture, Recording, parts_of
 from vinotap_service.config.schema import EntropyOptions, SamplingOptions
 from vinotap_service.engine.decoding.lookahead import LookaheadParams
-from vinotap_service.errors import invalid
+from vinotap_service.errors import Reason, RequestError, invalid, over_limit
+from vinotap_service.media.documents.kinds import is_pdf
 from vinotap_service.models.capabilities import Capability
 from vinotap_service.models.variants import FULL_RANK
 from vinotap_service.tasks.generate.defaults import for_request, to_lookahead
@@ -22,7 +23,7 @@ class Resolved:
     request: Request
     caller: Caller
     name: str  # the one that the reply carries
-    messages: list[Message]  # the request's, with each image's bytes in the place of its URL
+    messages: list[Message]  # the request's, with a file's bytes for its URL, and a transcript for a recording
     history: History | None
     sampling: SamplingOptions
     lookahead: LookaheadParams | None
@@ -44,12 +45,13 @@ async def resolve(
     thinks = _thinks(request, model, by_default=model.settings.chat.enable_thinking and not entropy)
     ranks = _allowed_ranks(request.budget, lease.suffix, model)
     stored = conversations.open(request, caller.tenant) if conversations and request.conversation_id else nullcontext()
+    recordings = parts_of(request.messages, Recording)
     async with stored as history:
         yield Resolved(
             request,
             caller,
             name=model.card.id + lease.suffix,
-            messages=[] if history and history.repeated else await _with_images(request, model),
+            messages=[] if history and history.repeated else await _with_files(request, model),
             history=history,
             sampling=for_request(request.sampling, model.sampling, has_tools=bool(request.tool_use.offered)),
             lookahead=to_lookahead(entropy, model.settings.entropy) if entropy else None,
@@ -57,14 +59,14 @@ async def resolve(
             thought_budget=_thought_budget(request.templating, model) if thinks else 0,
             ranks=ranks,
             adapter=lease.adapter,
-            warnings=_passed_over(request, model),
+            warnings=(*_passed_over(request, model), *(one for part in recordings for one in part.warnings)),
         )
 
 
 def _check(request: Request, entropy: EntropyOptions | None, model: ServedModel) -> None:
     model.require_tokens("logit_bias", list(request.logit_bias))
     model.require_tokens("stop_token_ids", list(request.output.stop_token_ids))
-    images = Chat(request.messages).pictures
+    images = [one for one in parts_of(request.messages, Picture) if not _is_pdf(one)]
     for capability, field, needed in (
         (Capability.GENERATE, "model", True),
         (Capability.LOOKAHEAD, "future_entropy", entropy),
@@ -110,9 +112,26 @@ def _allowed_ranks(budget: Budget, suffix: str, model: ServedModel) -> list[int]
     return [allowed[0], *(rank for rank in allowed[1:] if rank >= lowest)]
 
 
-async def _with_images(request: Request, model: ServedModel) -> list[Message]:
-    if not (images := Chat(request.messages).pictures):
+def _is_pdf(picture: Picture) -> bool:
+    """Some clients send a PDF as an image."""
+    source = picture.source
+    return is_pdf(source) if isinstance(source, bytes) else source[:20].lower() == "data:application/pdf"
+
+
+async def _with_files(request: Request, model: ServedModel) -> list[Message]:
+    if not (parts := [part for one in request.messages for part in one.content if not isinstance(part, str)]):
         return request.messages
-    async with request.budget.waiting_for("its images"):
-        files = iter(await model.fetcher.fetch(images))
-    return [message.map_images(lambda image: replace(image, source=next(files))) for message in request.messages]
+    documents = parts_of(request.messages, Document)
+    if len(documents) > (limit := model.limits.max_pages):  # each has at least one page
+        raise over_limit("messages", f"{len(documents)} documents", limit, "--max-pages")
+    async with request.budget.waiting_for("its documents" if documents else "its images"):
+        contents = iter(await model.fetcher.fetch([part for part in parts if not isinstance(part, Recording)]))
+
+    def resolved(part: Part) -> Part:
+        if not isinstance(part, Recording):
+            return part if isinstance(part, str) else replace(part, source=next(contents))
+        if part.transcript is None:  # it was passed over, since its turn was stored then
+            raise RequestError(Reason.CONFLICT, "The conversation was deleted during the turn. Send it again.")
+        return part.transcript
+
+    return [replace(message, content=tuple(map(resolved, message.content))) for message in request.messages]

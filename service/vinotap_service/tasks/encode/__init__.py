@@ -1,0 +1,1 @@
+"""Embedding and reranking, which both run texts through an encoder."""
