@@ -19,6 +19,7 @@ from vinotap_gateway.core.errors import ApiError
 from vinotap_gateway.core.metrics import HttpMetrics
 from vinotap_gateway.core.observing import Observe
 from vinotap_gateway.core.paths import TidyPaths
+from vinotap_gateway.core.replies import WARNINGS_HEADER
 from vinotap_gateway.core.requests import GuardRequests
 from vinotap_gateway.dialects import DIALECTS
 from vinotap_gateway.options import GatewayOptions, Keys
@@ -55,7 +56,7 @@ def create_app(options: GatewayOptions, keys: Keys, tls: grpc.ChannelCredentials
             allow_origins=options.cors_origin,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["Retry-After", "X-Request-Id", "Request-Id"],
+            expose_headers=["Retry-After", "X-Request-Id", "Request-Id", WARNINGS_HEADER],
         )
     return app
 

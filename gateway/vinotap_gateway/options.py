@@ -18,6 +18,7 @@ class GatewayOptions:
     max_images: int
     max_tools: int
     max_stop_strings: int
+    max_inputs: int
     max_values: int
     allow_host: tuple[str, ...]
     no_ui: bool

@@ -109,7 +109,7 @@ def test_a_known_option_that_cannot_be_honoured_is_refused(post, option):
         (b'{"messages": [{"role": "king"}]}', "messages[0].role"),
         (b'{"messages": [{"role": "user", "content": 5}]}', "messages[0].content"),
         (b'{"messages": [{"role": "user", "content": [{"type": "text"}]}]}', "messages[0].content[0]"),
-        (b'{"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}', "messages[0].content[0].type"),
+        (b'{"messages": [{"role": "user", "content": [{"type": "video_url"}]}]}', "messages[0].content[0].type"),
     ],
 )
 def test_a_malformed_body_is_a_400_that_names_the_cause(text_server, body, words):
@@ -217,7 +217,7 @@ def test_health_version_and_pool(text_server):
     assert replica.pop("kv_blocks_total") >= 8192 // 32
     [model] = replica.pop("models")
     assert (model["name"], model["state"], model["running"]) == (TEXT_MODEL, "ready", 0)
-    assert health["models"] == [{"name": TEXT_MODEL, "state": "ready", "detail": None}]
+    assert health["models"] == [{"name": TEXT_MODEL, "task": "generate", "state": "ready", "detail": None}]
     assert replica == {"address": text_server.target, "ready": True, "running": 0, "waiting": 0, "kv_blocks_used": 0}
 
 

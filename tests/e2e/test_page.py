@@ -6,11 +6,13 @@ import re
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+import vinotap
 from tests.client.standins import ABSENT, FAILED, hosted
 from tests.gateway.running import Rig
 from tests.support.needs import program
 from tests.support.pictures import NUMBER_QUESTION, number_png
 from tests.support.servers import Server
+from vinotap.v1.status_pb2 import TASK_EMBED
 
 HOSTILE = "<script>window.ran = 1</script><img src=x onerror='window.ran = 1'> [a](javascript:alert(1))"
 
@@ -58,6 +60,14 @@ def test_a_picture_is_read_and_the_chat_survives_a_reload(page, vision_server, w
     page.reload()
     expect(page.locator(".assistant .body")).to_have_text(reply)
     assert page.locator(".user img").evaluate("image => image.naturalWidth") == 640
+
+
+def test_a_stored_chat_shows_the_names_of_its_documents(page, text_server):
+    question = vinotap.user(vinotap.document(b"It rained.", name=HOSTILE), "What happened?")
+    text_server.client.generate_unary([question], conversation_id="with-a-file", max_tokens=1)
+    page.goto(text_server.url)
+    page.select_option("#sessions", "with-a-file")
+    expect(page.locator(".user div.quiet")).to_have_text(HOSTILE)
 
 
 def test_a_reply_is_markdown_and_its_html_stays_text(page, text_server):
@@ -153,7 +163,7 @@ def test_loading_a_key_settings_and_folded_reasoning(page, tiny_export):
 
 def test_the_model_selector_steers_every_view(page):
     with Rig() as rig:
-        first = rig.serve("a", hosted("a:2", vision=True))
+        first = rig.serve(hosted("vectors", task=TASK_EMBED), "a", hosted("a:2", vision=True))
         rig.serve(hosted(HOSTILE, ABSENT), hosted("broken", FAILED, detail=HOSTILE))
         page.set_viewport_size({"width": 360, "height": 700})
         page.goto(str(rig.gateway().base_url))
@@ -185,6 +195,7 @@ def test_the_model_selector_steers_every_view(page):
         page.get_by_role("button", name="Write both").click()
         expect(page.locator(".story")).to_have_text([HOSTILE] * 2)
         page.get_by_role("link", name="Status").click()
+        expect(page.locator("#tables tr", has_text="vectors")).to_contain_text("embed")
         expect(page.locator("#tables tr", has_text="broken")).to_contain_text(f"failed{HOSTILE}")
         assert page.evaluate("document.documentElement.scrollWidth") == 360
         assert page.evaluate("window.ran") is None

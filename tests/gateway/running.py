@@ -24,6 +24,7 @@ OPTIONS = {
     "max_images": 2,
     "max_tools": 1,
     "max_stop_strings": 2,
+    "max_inputs": 4,
     "max_values": 10_000,
     "allow_host": (),
     "no_ui": False,

@@ -184,7 +184,7 @@ def test_each_name_of_a_format_is_enforced(fields):
 
 def test_what_cannot_be_served_is_refused_by_its_name(rig):
     service, http = rig.serve("m"), rig.gateway()
-    pdf = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "JVBE"}}
+    upload = {"type": "document", "source": {"type": "file", "file_id": "f"}}
     for fields, named in [
         (
             {"tools": [{"type": "web_search_20250305", "name": "web_search"}]},
@@ -194,7 +194,7 @@ def test_what_cannot_be_served_is_refused_by_its_name(rig):
         ({"tools": [{"type": "mcp_toolset", "mcp_server_name": "a"}]}, "mcp_toolset"),
         ({"mcp_servers": [{"type": "url"}]}, "mcp_servers"),
         ({"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "thread"),
-        ({"messages": [say("user", pdf)]}, "PDF"),
+        ({"messages": [say("user", upload)]}, "no uploaded files"),
         ({"messages": [say("user", {"type": "image", "source": {"type": "file", "file_id": "f"}})]}, "'file'"),
         ({"messages": [say("assistant", {"type": "server_tool_use"})]}, "server_tool_use"),
         ({"messages": [say("user", USE)]}, "tool_use belongs in a message of the role assistant"),

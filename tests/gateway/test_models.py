@@ -115,7 +115,7 @@ def test_with_one_model_any_name_and_any_keep_alive_is_served(rig, older):
     assert client.generate("any", keep_alive=0).done_reason == "load"
     assert [one.model for one in client.ps().models] == ["a"]
     assert client.show("any").details.family == "llama"
-    assert http.get("/health").json()["models"] == [{"name": "a", "state": "ready", "detail": None}]
+    assert http.get("/health").json()["models"] == [{"name": "a", "task": "generate", "state": "ready", "detail": None}]
     assert not seen(rig, "UnloadModel")
 
 
@@ -123,7 +123,8 @@ def test_why_a_model_failed_is_told_only_to_a_caller_with_a_key(rig):
     rig.serve("a", hosted("b", FAILED, detail="/srv/b is broken"))
     http, key = rig.gateway(keys=["ann"]), {"authorization": "Bearer ann"}
     health = http.get("/health")
-    assert (health.status_code, health.json()["models"][1]) == (200, {"name": "b", "state": "failed", "detail": None})
+    failed = {"name": "b", "task": "generate", "state": "failed", "detail": None}
+    assert (health.status_code, health.json()["models"][1]) == (200, failed)
     for path in ("/health", "/pool/status"):
         assert "/srv/b is broken" in http.get(path, headers=key).text
     response = http.post("/v1/completions", json={"model": "b", "prompt": "Hi"}, headers=key)

@@ -4,6 +4,7 @@ import ipaddress
 from contextlib import suppress
 from urllib.parse import urlsplit
 
+from starlette.datastructures import Headers
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -16,6 +17,14 @@ from vinotap_gateway.options import GatewayOptions, Keys
 def is_open(path: str) -> bool:
     """True for paths that need no key. The web page holds no data, and must load before it can ask for one."""
     return path in ("/health", "/") or path.startswith("/ui/")
+
+
+def origin_refusal(headers: Headers, options: GatewayOptions) -> ApiError | None:
+    """Refuses a page of another site that --cors-origin does not list, for requests that have no CORS preflight."""
+    host, origin = headers.get("host", "localhost").lower(), headers.get("origin", "").lower()
+    if origin and origin.partition("://")[2] != host and not {"*", origin} & set(options.cors_origin):
+        return ApiError(403, "origin_not_allowed", "Pages from this origin may not call (--cors-origin).")
+    return None
 
 
 class GuardAccess:
@@ -32,17 +41,13 @@ class GuardAccess:
 
     def _refusal(self, scope: Scope) -> ApiError | None:
         headers = (request := HTTPConnection(scope)).headers
-        host, origin = headers.get("host", "localhost").lower(), headers.get("origin", "").lower()
-        if not self._is_own(host):
+        if not self._is_own(headers.get("host", "localhost").lower()):
             return ApiError(
                 403, "host_not_allowed", "This server is on loopback and takes no such Host (--allow-host)."
             )
         # CORS does not cover WebSockets, so their origin is checked here.
-        is_foreign = (
-            origin and origin.partition("://")[2] != host and not {"*", origin} & set(self._options.cors_origin)
-        )
-        if scope["type"] == "websocket" and is_foreign:
-            return ApiError(403, "origin_not_allowed", "Pages from this origin may not call (--cors-origin).")
+        if scope["type"] == "websocket" and (refusal := origin_refusal(headers, self._options)):
+            return refusal
         authorization = (dialect := dialect_of(scope)).key_of(request)
         if authorization.isascii() and authorization.isprintable() and 0 < len(authorization) < 1024:
             request.state.metadata["authorization"] = authorization

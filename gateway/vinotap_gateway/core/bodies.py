@@ -12,6 +12,7 @@ from pydantic_core import from_json
 
 from vinotap import limits
 from vinotap.limits import MIB
+from vinotap.v1.embedding_pb2 import EmbedRequest, RerankRequest
 from vinotap.v1.generation_pb2 import GenerateRequest
 from vinotap_gateway.core import hints
 from vinotap_gateway.core.context import options_of, with_budget
@@ -54,8 +55,13 @@ async def read_request(
     request: Request, model: type[Model], to_proto: Callable[[Model], GenerateRequest]
 ) -> tuple[Model, GenerateRequest]:
     """The body, and its gRPC form with the budget headers applied. Every route that generates reads it this way."""
-    body, message = await translate(await _receive(request), model, to_proto, options_of(request))
+    body, message = await read_task(request, model, to_proto)
     return body, with_budget(message, request)
+
+
+async def read_task(request: Request, model: type[Model], to_proto: Callable[[Model], Proto]) -> tuple[Model, Proto]:
+    """The body, and its gRPC form."""
+    return await translate(await _receive(request), model, to_proto, options_of(request))
 
 
 async def read_body(request: Request, model: type[Model], if_empty: bytes = b"") -> Model:
@@ -69,7 +75,7 @@ async def translate(
 
     def work() -> tuple[Model, Proto]:
         message = to_proto(body := _parse(data, model, options))
-        if isinstance(message, GenerateRequest):
+        if isinstance(message, GenerateRequest | EmbedRequest | RerankRequest):
             limits.require_counts(message, options)
         limits.require_size(message.SerializeToString(), cast(Descriptor, message.DESCRIPTOR), options)
         return body, message
@@ -82,6 +88,10 @@ async def _receive(request: Request) -> bytes:
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if "origin" in request.headers and media_type != "application/json":
         raise ApiError(415, "unsupported_media_type", "A request from a web page needs Content-Type: application/json.")
+    return await take_body(request)
+
+
+async def take_body(request: Request) -> bytes:
     # GuardRequests sends the body in one message. `request.body()` would copy it and keep it until the reply ends.
     return cast(bytes, (await request.receive()).pop("body"))
 
@@ -98,6 +108,10 @@ def _parse(body: bytes, model: type[Model], options: GatewayOptions) -> Model:
     if not isinstance(data, dict):
         raise ApiError(400, "invalid_json", "The body must be a JSON object.")
     _require_shallow(data, options)
+    return validated(data, model)
+
+
+def validated(data: dict[str, Any], model: type[Model]) -> Model:
     try:
         return model.model_validate(data)
     except ValidationError as error:
@@ -134,11 +148,11 @@ def _too_deep(options: GatewayOptions) -> ApiError:
     return ApiError(400, "limit_exceeded", message)
 
 
-def documented(model: type[BaseModel]) -> dict[str, Any]:
+def documented(model: type[BaseModel], media_type: str = "application/json") -> dict[str, Any]:
     """The `openapi_extra` of a route that reads its own body."""
     schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
     _SCHEMAS.update(schema.pop("$defs", {}))
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+    return {"requestBody": {"required": True, "content": {media_type: {"schema": schema}}}}
 
 
 def document_bodies(app: FastAPI) -> None:

@@ -1,5 +1,7 @@
 """The one place where failures become HTTP statuses."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
@@ -19,6 +21,7 @@ _STATUSES = {
     StatusCode.NOT_FOUND: 404,
     StatusCode.ABORTED: 409,
     StatusCode.DEADLINE_EXCEEDED: 504,
+    StatusCode.UNIMPLEMENTED: 400,  # the service is older than the gateway; clients would retry a 501
 }
 _STATUSES_BY_REASON = {"REQUEST_TOO_LARGE": 413, "STORE_FULL": 507}
 _PARAMS: dict[str | None, str] = {
@@ -58,4 +61,20 @@ def as_api_error(error: Exception) -> ApiError:
         return ApiError(500, "internal", "The gateway failed; its log says how.")
     status = _STATUSES_BY_REASON.get(error.reason) or _STATUSES.get(error.code, 500)
     message = f"The service cannot be reached: {error}" if error.reason == "UNAVAILABLE" else str(error)
+    if error.code is StatusCode.DEADLINE_EXCEEDED and message.endswith(("Deadline Exceeded", "Deadline Exceeded)")):
+        message = "The request's deadline passed."  # in place of gRPC's own words
     return ApiError(status, error.reason.lower(), message, _PARAMS.get(error.field, error.field), error.retry_after)
+
+
+@contextmanager
+def in_terms_of(names: Mapping[str, str]) -> Iterator[None]:
+    """Gives the field that a refusal names, such as "inputs[3]", the caller's name for it."""
+    try:
+        yield
+    except VinotapError as error:
+        field = error.field or ""
+        if start := next((name for name in (field, field.partition("[")[0]) if name in names), None):
+            error.field = names[start] + field.removeprefix(start)
+            if "[" in field or error.message.startswith(field):  # elsewhere a bare name may be an ordinary word
+                error.message = error.message.replace(field, error.field, 1)
+        raise

@@ -1,14 +1,23 @@
 """The parts of a reply that several dialects share."""
 
+import asyncio
 from collections.abc import Sequence
 
 from google.protobuf.message import Message
+from pydantic_core import to_json
+from starlette.responses import Response
 
+from vinotap import names
 from vinotap.v1 import generation_pb2 as pb
 from vinotap.v1.budget_pb2 import Lever
+from vinotap.v1.embedding_pb2 import EmbedResponse
 from vinotap.v1.status_pb2 import Model
 from vinotap_gateway.core import hints
 from vinotap_gateway.core.errors import Json
+
+WARNINGS_HEADER = "X-Vinotap-Warnings"
+
+_MOST_NAMED = 20  # of the inputs that were cut, in a warning
 
 
 def plain(message: Message) -> Json:
@@ -29,6 +38,30 @@ def measurements(summary: pb.Summary | pb.GenerateUnaryResponse, warnings: Seque
         facts |= {"turn" if name == "number" else name: value for name, value in plain(summary.turn).items()}
     facts |= {"dropped_messages": dropped} if dropped else {}
     return facts | ({"warnings": told} if (told := [*hints.warnings(), *warnings]) else {})
+
+
+def task_measurements(
+    timing: pb.Timing, warnings: Sequence[str] = (), truncated: Sequence[int] = (), inputs: str = "inputs"
+) -> Json:
+    """The `vinotap` object of an embedding, a ranking or a transcript. `truncated` has indexes of the `inputs`."""
+    facts: Json = {name: round(getattr(timing, name), 3) for name in ("load_ms", "queue_ms", "total_ms")}
+    told = [*hints.warnings(), *warnings]
+    if truncated:
+        more = f" and {len(truncated) - _MOST_NAMED} more" if len(truncated) > _MOST_NAMED else ""
+        told.append(
+            f"These {inputs} were too long, and were cut: {', '.join(map(str, truncated[:_MOST_NAMED]))}{more}."
+        )
+        facts["truncated"] = list(truncated)
+    return facts | ({"warnings": told} if told else {})
+
+
+def cut_inputs(answer: EmbedResponse) -> list[int]:
+    return [index for index, one in enumerate(answer.embeddings) if one.truncated]
+
+
+async def large_reply(body: Json) -> Response:
+    """Writes JSON in a thread. Give a long list as a generator: between its items, other requests get the GIL."""
+    return Response(await asyncio.to_thread(to_json, body, inf_nan_mode="null"), media_type="application/json")
 
 
 def token_logprobs(logprobs: Sequence[pb.TokenLogprob]) -> list[Json]:
@@ -57,6 +90,8 @@ def describe_model(model: Model) -> Json:
         "created": model.created,
         "owned_by": "vinotap",
         "context_length": model.context_length or None,  # unknown until its first load
+        "task": names.task_name(model),
+        **({"dimensions": model.dimensions} if model.dimensions else {}),
     }
 
 

@@ -1,5 +1,5 @@
 """The HTTP APIs. Each is a folder that exports a DIALECT, and none imports another."""
 
-from vinotap_gateway.dialects import anthropic, native, ollama, openai, responses
+from vinotap_gateway.dialects import anthropic, cohere, native, ollama, openai, responses
 
-DIALECTS = (openai.DIALECT, responses.DIALECT, anthropic.DIALECT, ollama.DIALECT, native.DIALECT)
+DIALECTS = (openai.DIALECT, responses.DIALECT, anthropic.DIALECT, ollama.DIALECT, cohere.DIALECT, native.DIALECT)

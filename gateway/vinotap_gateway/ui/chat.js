@@ -12,12 +12,13 @@ let running = null;
 let adaptedTo = null;
 
 class Bubble {
-  constructor({ role, content = "", images = [], reasoning = "", stopped }) {
+  constructor({ role, content = "", images = [], documents = [], reasoning = "", stopped }) {
     this.thought = element("div");
     this.folded = element("details", {}, element("summary", {}, "Reasoning"), this.thought);
     this.body = element("div", { className: "body" });
     this.note = element("p", { className: "quiet" }, stopped ? "Stopped." : "");
     const shown = images.map((src) => element("img", { src, alt: "An attached image" }));
+    shown.push(...documents.map((name) => element("div", { className: "quiet" }, name || "An attached document")));
     this.node = element("article", { className: role }, ...shown, this.folded, this.body, this.note);
     Object.assign(this, { role, text: "" });
     messages.append(this.node);

@@ -1,4 +1,5 @@
-// The model selector in the header, which every view follows. It is hidden while only one model is served.
+// The model selector in the header, which every view follows. It offers the models that generate, or may turn out
+// to, and is hidden while there is only one.
 import { byId, remembered } from "./dom.js";
 
 const selector = byId("models");
@@ -14,7 +15,8 @@ function showState() {
 }
 
 export function updateModels({ models = known, model, device }) {
-  [known, caption] = [models, [model, device].filter(Boolean).join(" on ")];
+  known = models.filter(({ task }) => !task || task === "generate");
+  caption = [model && (known[0]?.name ?? model), device].filter(Boolean).join(" on ");
   const [names, chosen] = [modelNames(), chosenModel()];
   // Replacing the options would close the list under someone who is choosing.
   if (JSON.stringify(names) !== JSON.stringify([...selector.options].map(({ value }) => value))) {

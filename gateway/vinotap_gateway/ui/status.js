@@ -53,7 +53,7 @@ function governorCards({ sensors, controller, ranks }) {
 function modelsCard(replicas) {
   const where = (address) => (replicas.length > 1 ? ` on ${address}` : "");
   const row = (address) => (one) => [
-    one.name + where(address),
+    [one.name + where(address), element("div", { className: "quiet" }, one.task ?? "")],
     [one.state, element("div", { className: "quiet" }, one.detail ?? "")],
     one.running,
     rounded(one.memory_bytes / 2 ** 20),

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 import vinotap
 from vinotap.v1.message_pb2 import Tool
 from vinotap_gateway.core.bodies import Body
+from vinotap_gateway.core.files import Pages
 
 _BY_TYPE = Field(discriminator="type")
 
@@ -28,6 +29,11 @@ class Base64Source(Body):
     type: Literal["base64"]
     data: str
 
+    @property
+    def url(self) -> str:
+        """The service recognises a file by its content, so `media_type` is not needed."""
+        return f"data:;base64,{self.data}"
+
 
 class UrlSource(Body):
     type: Literal["url"]
@@ -37,10 +43,7 @@ class UrlSource(Body):
 class ImageBlock(Body):
     type: Literal["image"]
     source: Annotated[Base64Source | UrlSource, _BY_TYPE]
-
-    def url(self) -> str:
-        """The service recognises an image by its content, so `media_type` is not needed."""
-        return self.source.url if isinstance(self.source, UrlSource) else f"data:;base64,{self.source.data}"
+    pages: Pages = ""
 
 
 class TextSource(Body):
@@ -53,9 +56,9 @@ class ContentSource(Body):
     content: Annotated[list[Annotated[TextBlock | ImageBlock, _BY_TYPE]], OR_TEXT]
 
 
-def _without_pdf(source: Any) -> Any:
-    if isinstance(source, dict) and source.get("type") in ("base64", "url", "file"):
-        raise ValueError('this server reads no PDF or uploaded file. Send its text, in a source of type "text"')
+def _without_upload(source: Any) -> Any:
+    if isinstance(source, dict) and source.get("type") == "file":
+        raise ValueError('this server keeps no uploaded files. Send the file in a source of type "base64" or "url"')
     return source
 
 
@@ -65,10 +68,17 @@ class CitationsConfig(Body):
 
 class DocumentBlock(Body):
     type: Literal["document"]
-    source: Annotated[TextSource | ContentSource, _BY_TYPE, BeforeValidator(_without_pdf)]
+    source: Annotated[Base64Source | UrlSource | TextSource | ContentSource, _BY_TYPE, BeforeValidator(_without_upload)]
     title: str = ""
     context: str = ""
     citations: CitationsConfig = CitationsConfig()
+    pages: Pages = ""
+
+    @model_validator(mode="after")
+    def _has_its_pages(self) -> Self:
+        if self.pages and isinstance(self.source, TextSource | ContentSource):
+            raise ValueError(f"a source of type {self.source.type} has no pages to choose from")
+        return self
 
 
 class SearchResultBlock(Body):

@@ -21,7 +21,7 @@ class ChatWriter:
         self._request = request
         self._tools = [(f"tools[{index}]", tool) for index, tool in enumerate(tools)]
         self._offered = {tool.name for tool in tools if not tool.defer_loading} | {request.tool_choice.name}
-        self.places: dict[str, str] = {}  # for an image or tool of the gRPC request, where the caller wrote it
+        self.places: dict[str, str] = {}  # for a file or tool of the gRPC request, where the caller wrote it
 
     def write(self, system: Sequence[blocks.TextBlock], messages: Sequence[blocks.MessageParam]) -> None:
         if prompt := "\n".join(filter(None, (_BILLING_LINE.sub("", block.text) for block in system))):
@@ -73,8 +73,8 @@ class ChatWriter:
             case blocks.TextBlock():
                 message.content.add(text=block.text)
             case blocks.ImageBlock():
-                self.places[f"messages[{len(self._request.messages) - 1}].content[{len(message.content)}]"] = place
-                message.content.add().image.url = block.url()
+                image = self._add_part(message, place).image
+                image.url, image.pages = block.source.url, block.pages
             case blocks.ToolReferenceBlock():
                 self._offered.add(block.tool_name)
                 message.content.add(text=f"The tool {block.tool_name} is available.")
@@ -82,11 +82,24 @@ class ChatWriter:
                 self._add_heading(message, block, Title=block.title, Source=block.source)
                 self._add_all(message, block.content, f"{place}.content")
             case blocks.DocumentBlock():
-                self._add_heading(message, block, Title=block.title, Context=block.context)
-                if isinstance(block.source, blocks.TextSource):
-                    message.content.add(text=block.source.data)
-                else:
-                    self._add_all(message, block.source.content, f"{place}.source.content")
+                self._add_document(message, block, place)
+
+    def _add_document(self, message: pb.Message, block: blocks.DocumentBlock, place: str) -> None:
+        if isinstance(source := block.source, blocks.Base64Source | blocks.UrlSource):
+            self._add_heading(message, block, Context=block.context)
+            document = self._add_part(message, place).document
+            document.url, document.name, document.pages = source.url, block.title, block.pages
+            return
+        self._add_heading(message, block, Title=block.title, Context=block.context)
+        if isinstance(source, blocks.TextSource):
+            message.content.add(text=source.data)
+        else:
+            self._add_all(message, source.content, f"{place}.source.content")
+
+    def _add_part(self, message: pb.Message, place: str) -> pb.Part:
+        """An empty part at the end of the last message, which a refusal will call by the caller's `place`."""
+        self.places[f"messages[{len(self._request.messages) - 1}].content[{len(message.content)}]"] = place
+        return message.content.add()
 
     def _add_heading(
         self, message: pb.Message, block: blocks.DocumentBlock | blocks.SearchResultBlock, **facts: str
@@ -108,7 +121,11 @@ class ChatWriter:
     def _mark_prefill(self) -> None:
         messages = self._request.messages
         if messages and (last := messages[-1]).role == pb.ROLE_ASSISTANT:
-            if last.reasoning or last.tool_calls or any(part.text or part.HasField("image") for part in last.content):
+            if (
+                last.reasoning
+                or last.tool_calls
+                or any(part.text or not part.HasField("text") for part in last.content)
+            ):
                 self._request.continue_final_message = True
             else:
                 del messages[-1]

@@ -137,6 +137,7 @@ def _said(message: message_pb2.Message) -> Json:
     # The media type may be wrong. Browsers and the service both detect an image's format from its content.
     extras = {
         "images": [f"data:image/png;base64,{base64.b64encode(one).decode()}" for one in files],
+        "documents": [part.document.name for part in message.content if part.HasField("document")],
         "reasoning": message.reasoning,
     }
     return {

@@ -134,7 +134,8 @@ def _percentiles(values: list[float]) -> Json:
 
 def _model(hosted: status_pb2.HostedModel, with_detail: bool = True) -> Json:
     detail = hosted.detail if with_detail else ""
-    return {"name": hosted.model.id, "state": names.state_name(hosted), "detail": detail or None}
+    task, state = names.task_name(hosted.model), names.state_name(hosted)
+    return {"name": hosted.model.id, "task": task, "state": state, "detail": detail or None}
 
 
 def _replica(address: str, status: status_pb2.GetStatusResponse) -> Json:

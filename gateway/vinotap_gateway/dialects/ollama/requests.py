@@ -26,14 +26,14 @@ _HINTS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("enable_thinking", "reasoning_effort", "chat_template_kwargs", "verbosity"), ()),
 }
 # These tune llama.cpp's runtime. Here the operator does that.
-_RUNTIME_OPTIONS = dict.fromkeys(("num_ctx", "num_batch", "num_keep", "num_gpu", "main_gpu", "num_thread"), ())
+RUNTIME_OPTIONS = dict.fromkeys(("num_ctx", "num_batch", "num_keep", "num_gpu", "main_gpu", "num_thread"), ())
 _BARE_TEMPLATE = re.compile(r"\{\{-?\s*\.Prompt\s*-?\}\}")
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "": 1}
 _NUMBER, _UNIT = r"[0-9]{1,19}(?:\.[0-9]*)?|\.[0-9]+", "|".join(filter(None, _SECONDS))
 _DURATION = re.compile(rf"[-+]?(?:(?:{_NUMBER})(?:e[-+]?[0-9]{{1,2}})?|(?:(?:{_NUMBER})(?:{_UNIT})){{1,9}})")
 
 
-def _seconds(duration: object) -> float | None:
+def seconds_of(duration: object) -> float | None:
     """Reads a number of seconds, or a Go duration such as "1h30m". None if it is neither."""
     if not isinstance(duration, str | int | float) or not _DURATION.fullmatch(text := str(duration)):
         return None
@@ -63,7 +63,7 @@ class Options(Body):
 
     def fields(self) -> dict[str, Any]:
         refuse_unsupported(self, _UNSUPPORTED_OPTIONS)
-        pass_over_hints(self, _RUNTIME_OPTIONS | {"dry_multiplier": (0,), "xtc_probability": (0,)})
+        pass_over_hints(self, RUNTIME_OPTIONS | {"dry_multiplier": (0,), "xtc_probability": (0,)})
         same = {name: getattr(self, name) for name in Options.model_fields.keys() - {"num_predict", "seed"}}
         max_tokens = self.num_predict if self.num_predict >= 0 else None
         return {**same, "max_tokens": max_tokens, "seed": None if self.seed == -1 else self.seed}
@@ -138,7 +138,7 @@ class OllamaBody(FormatFields):
             raise ApiError(400, "invalid_value", 'format must be "json" or a JSON Schema.', "format")
         pass_over_hints(self, _HINTS)
         request = pb.GenerateRequest(
-            keep_alive_seconds=_seconds(self.keep_alive),
+            keep_alive_seconds=seconds_of(self.keep_alive),
             output_format=self.format_asked(),
             **self.model_dump(include={"model", "logprobs", "top_logprobs"}),
             **self.options.fields(),

@@ -1,17 +1,23 @@
 """The routes under /api."""
 
+import time
+
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from grpc import StatusCode
 
 import vinotap
 from vinotap import names
+from vinotap.v1.embedding_pb2 import EmbedRequest, EmbedResponse
 from vinotap.v1.generation_pb2 import GenerateRequest
-from vinotap_gateway.core.bodies import documented, read_body, read_request
-from vinotap_gateway.core.context import client_of, model_of, options_of
-from vinotap_gateway.core.errors import ApiError
+from vinotap.v1.status_pb2 import TASK_EMBED
+from vinotap_gateway.core.bodies import documented, read_body, read_request, read_task
+from vinotap_gateway.core.context import client_of, model_of, options_of, timeout_of
+from vinotap_gateway.core.errors import ApiError, in_terms_of
+from vinotap_gateway.core.replies import large_reply
 from vinotap_gateway.core.streams import Stream
 from vinotap_gateway.dialects.ollama import events, models
+from vinotap_gateway.dialects.ollama.embeddings import EmbedBody, EmbeddingsBody, VectorBody
 from vinotap_gateway.dialects.ollama.requests import OllamaBody, OllamaChatBody, OllamaGenerateBody, ShowBody
 
 router = APIRouter(prefix="/api", tags=["Ollama"])
@@ -30,6 +36,18 @@ async def chat(request: Request) -> Response:
 async def generate(request: Request) -> Response:
     """Answers one prompt, which the chat template renders unless `raw` is set."""
     return await _generate(request, OllamaGenerateBody, events.GenerateReply)
+
+
+@router.post("/embed", openapi_extra=documented(EmbedBody))
+async def embed(request: Request) -> Response:
+    """Turns texts into vectors of length 1."""
+    return await _embed(request, EmbedBody)
+
+
+@router.post("/embeddings", openapi_extra=documented(EmbeddingsBody))
+async def embeddings(request: Request) -> Response:
+    """Turns one text into a vector."""
+    return await _embed(request, EmbeddingsBody)
 
 
 @router.head("/tags", include_in_schema=False)
@@ -62,9 +80,7 @@ async def version() -> Response:
 
 async def _generate(request: Request, kind: type[OllamaBody], shape: type[events.Reply]) -> Response:
     client, (body, message) = client_of(request), await read_request(request, kind, kind.to_proto)
-    is_unreadable = body.keep_alive is not None and not message.HasField("keep_alive_seconds")
-    if is_unreadable and names.are_several(await client.served_models()):  # with one model it would not be heeded
-        raise ApiError(400, "invalid_value", 'keep_alive must be a number of seconds or a duration such as "5m".')
+    await _require_keep_alive(client, body, message)
     reply = shape(message, request.state.received_at)
     if not (message.messages or message.HasField("prompt")):
         model = (await model_of(request, message.model)).id
@@ -74,7 +90,30 @@ async def _generate(request: Request, kind: type[OllamaBody], shape: type[events
     return Stream(reply.lines(client.generate(message)), events.JSON_LINES, options_of(request).keep_alive)
 
 
-async def _load_or_unload(client: vinotap.AsyncClient, message: GenerateRequest) -> str:
+async def _embed(request: Request, kind: type[VectorBody]) -> Response:
+    with in_terms_of(kind.OUR_NAMES):
+        client, (body, message) = client_of(request), await read_task(request, kind, kind.to_proto)
+        await _require_keep_alive(client, body, message)
+        if message.inputs:
+            answer = await client.embed(message, timeout=timeout_of(request))
+        else:
+            if not message.model and (default := names.default_for(TASK_EMBED, await client.served_models())):
+                message.model = default.model.id
+            answer = EmbedResponse(model=(await model_of(request, message.model)).id)
+            if await _load_or_unload(client, message) == "load":
+                answer.timing.load_ms = 1000 * (time.monotonic() - request.state.received_at)
+    return await large_reply(body.reply(answer, time.monotonic() - request.state.received_at))
+
+
+async def _require_keep_alive(
+    client: vinotap.AsyncClient, body: OllamaBody | VectorBody, message: GenerateRequest | EmbedRequest
+) -> None:
+    is_unreadable = body.keep_alive is not None and not message.HasField("keep_alive_seconds")
+    if is_unreadable and names.are_several(await client.served_models()):  # with one model it would not be heeded
+        raise ApiError(400, "invalid_value", 'keep_alive must be a number of seconds or a duration such as "5m".')
+
+
+async def _load_or_unload(client: vinotap.AsyncClient, message: GenerateRequest | EmbedRequest) -> str:
     """Obeys a request that has no input, and returns its `done_reason`."""
     keep_alive = message.keep_alive_seconds if message.HasField("keep_alive_seconds") else None
     try:

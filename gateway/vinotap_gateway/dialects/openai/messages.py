@@ -8,6 +8,7 @@ from vinotap.v1 import message_pb2 as pb
 from vinotap.v1.generation_pb2 import GenerateRequest
 from vinotap_gateway.core.bodies import Body
 from vinotap_gateway.core.fields import Arguments, Detail
+from vinotap_gateway.core.files import File, InputAudio, Pages, detail_of
 
 _ROLES = {
     "system": pb.ROLE_SYSTEM,
@@ -22,6 +23,7 @@ _ROLES = {
 class ImageUrl(Body):
     url: str
     detail: Detail = "auto"
+    pages: Pages = ""
 
 
 def _as_image_url(value: Any) -> Any:
@@ -29,9 +31,11 @@ def _as_image_url(value: Any) -> Any:
 
 
 class ContentPart(Body):
-    type: Literal["text", "image_url", "refusal"]
+    type: Literal["text", "image_url", "file", "input_audio", "refusal"]
     text: str | None = None
     image_url: Annotated[ImageUrl | None, BeforeValidator(_as_image_url)] = None
+    file: File | None = None
+    input_audio: InputAudio | None = None
     refusal: str | None = None
 
     @model_validator(mode="after")
@@ -44,7 +48,11 @@ class ContentPart(Body):
         if self.type == "image_url" and self.image_url:
             image = message.content.add().image
             image.url = self.image_url.url
-            image.detail = pb.ImageDetail.Value(f"IMAGE_DETAIL_{self.image_url.detail.upper()}")
+            image.detail, image.pages = detail_of(self.image_url.detail), self.image_url.pages
+        elif self.type == "file" and self.file:
+            self.file.add_document_to(message)
+        elif self.type == "input_audio" and self.input_audio:
+            self.input_audio.add_to(message)
         else:
             message.content.add(text=getattr(self, self.type))
 

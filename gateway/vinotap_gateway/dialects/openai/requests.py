@@ -190,12 +190,19 @@ def _is_prompt(value: Any) -> bool:
     return isinstance(value, str)
 
 
+Prompts = Annotated[
+    list[Any], BeforeValidator(_as_prompts, json_schema_input_type=str | list[int] | list[str] | list[list[int]])
+]
+
+
+def as_prompt(given: str | list[int]) -> pb.Prompt:
+    return pb.Prompt(text=given) if isinstance(given, str) else pb.Prompt(tokens=pb.TokenIds(ids=given))
+
+
 class CompletionBody(GenerationBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once upon a time", "max_tokens": 32}]})
 
-    prompt: Annotated[
-        list[Any], BeforeValidator(_as_prompts, json_schema_input_type=str | list[int] | list[str] | list[list[int]])
-    ]
+    prompt: Prompts
     logprobs: Int32 | None = None
     best_of: int | None = None
 
@@ -206,9 +213,6 @@ class CompletionBody(GenerationBody):
         if len(self.prompt) == 1 and isinstance(self.prompt[0], str):
             request.prompt = self.prompt[0]
         else:
-            request.prompts.extend(
-                pb.Prompt(text=one) if isinstance(one, str) else pb.Prompt(tokens=pb.TokenIds(ids=one))
-                for one in self.prompt
-            )
+            request.prompts.extend(map(as_prompt, self.prompt))
         request.logprobs, request.top_logprobs = self.logprobs is not None, self.logprobs or 0
         return request

@@ -8,21 +8,24 @@ from fastapi.responses import JSONResponse
 
 from vinotap.v1.generation_pb2 import GenerateRequest
 from vinotap.v1.status_pb2 import Model
-from vinotap_gateway.core.bodies import documented, read_request
-from vinotap_gateway.core.context import client_of, model_of, options_of
-from vinotap_gateway.core.errors import Json
-from vinotap_gateway.core.replies import describe_model
+from vinotap_gateway.core.bodies import documented, read_request, read_task
+from vinotap_gateway.core.context import client_of, model_of, options_of, timeout_of
+from vinotap_gateway.core.errors import Json, in_terms_of
+from vinotap_gateway.core.forms import MULTIPART, read_form
+from vinotap_gateway.core.replies import describe_model, large_reply
 from vinotap_gateway.core.streams import SSE, Stream
 from vinotap_gateway.dialects.openai.choices import Chat, ChoiceShape, Completion
+from vinotap_gateway.dialects.openai.embeddings import EmbeddingBody
 from vinotap_gateway.dialects.openai.events import reply_chunks, whole_reply
 from vinotap_gateway.dialects.openai.requests import ChatBody, CompletionBody, GenerationBody
+from vinotap_gateway.dialects.openai.transcripts import AudioForm, transcript_chunks, whole_transcript
 
 router = APIRouter(prefix="/v1", tags=["OpenAI"])
 
 
 @router.post("/chat/completions", openapi_extra=documented(ChatBody))
 async def chat_completions(request: Request) -> Response:
-    """Answers a chat, which may hold images."""
+    """Answers a chat, which may hold images, documents and speech."""
     body, message = await read_request(request, ChatBody, ChatBody.to_proto)
     return await _generate(request, body, message, Chat(body.logprobs or body.traced))
 
@@ -32,6 +35,28 @@ async def completions(request: Request) -> Response:
     """Continues raw text or token ids."""
     body, message = await read_request(request, CompletionBody, CompletionBody.to_proto)
     return await _generate(request, body, message, Completion(body.logprobs is not None or body.traced))
+
+
+@router.post("/embeddings", openapi_extra=documented(EmbeddingBody))
+async def embeddings(request: Request) -> Response:
+    """Turns texts or token ids into vectors."""
+    with in_terms_of(names := {"inputs": "input"}):
+        body, message = await read_task(request, EmbeddingBody, EmbeddingBody.to_proto)
+        names |= {} if body.prompt_name else {"prompt_name": "input_type"}
+        answer = await client_of(request).embed(message, timeout=timeout_of(request))
+    return await large_reply(body.reply(answer))
+
+
+@router.post("/audio/transcriptions", openapi_extra=documented(AudioForm, MULTIPART))
+async def transcriptions(request: Request) -> Response:
+    """Writes down a recording's speech."""
+    return await _transcribe(request, translate=False)
+
+
+@router.post("/audio/translations", openapi_extra=documented(AudioForm, MULTIPART))
+async def translations(request: Request) -> Response:
+    """Writes down a recording's speech in English."""
+    return await _transcribe(request, translate=True)
 
 
 @router.get("/models")
@@ -67,3 +92,12 @@ async def _generate(request: Request, body: GenerationBody, message: GenerateReq
         return JSONResponse(whole_reply(await client.generate_unary(message, affinity=body.prompt_cache_key), shape))
     events = client.generate(message, affinity=body.prompt_cache_key)
     return Stream(reply_chunks(events, shape, body.stream_options), SSE, options_of(request).keep_alive)
+
+
+async def _transcribe(request: Request, translate: bool) -> Response:
+    form, message = await read_form(request, AudioForm, AudioForm.to_proto)
+    message.translate = translate
+    events = client_of(request).transcribe(message, timeout=timeout_of(request))
+    if form.stream:
+        return Stream(transcript_chunks(events), SSE, options_of(request).keep_alive)
+    return await whole_transcript(events, form, translate)

@@ -10,7 +10,8 @@ from vinotap.v1.generation_pb2 import GenerateRequest
 from vinotap_gateway.core import hints
 from vinotap_gateway.core.bodies import Body
 from vinotap_gateway.core.errors import ApiError, Json
-from vinotap_gateway.core.fields import Arguments, Detail
+from vinotap_gateway.core.fields import Arguments
+from vinotap_gateway.core.files import FileFields, InputAudio, detail_of
 
 _ROLES = {"system": pb.ROLE_SYSTEM, "developer": pb.ROLE_SYSTEM, "user": pb.ROLE_USER, "assistant": pb.ROLE_ASSISTANT}
 # Each type that is supported, and the fields that it needs.
@@ -18,6 +19,8 @@ _PARTS = {
     **dict.fromkeys(("input_text", "output_text", "text", "reasoning_text", "summary_text"), ("text",)),
     "refusal": ("refusal",),
     "input_image": ("image_url",),
+    "input_file": (),
+    "input_audio": ("input_audio",),
 }
 _ITEMS = {
     "message": ("role", "content"),
@@ -49,32 +52,45 @@ def _require(body: Body, kind: str, fields: Sequence[str]) -> None:
         raise ValueError(f"{kind} needs the field {missing[0]}")
 
 
-class Part(Body):
+class Part(FileFields):
     type: Annotated[str, one_of(*_PARTS)]
     text: str = ""
     refusal: str = ""
     image_url: str = ""
-    file_id: str = ""
-    detail: Detail = "auto"
+    input_audio: InputAudio | None = None
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        if self.file_id:
+        if self.type == "input_file":
+            self.require_one_source()
+        elif self.file_id:
             raise ValueError("file_id is not supported by this server, which keeps no files. Send image_url")
         _require(self, self.type, _PARTS[self.type])
         return self
+
+    @property
+    def is_text(self) -> bool:
+        return self.type not in ("input_image", "input_file", "input_audio")
 
     def add_to(self, message: pb.Message) -> None:
         """In place, since protobuf copies a message into its parent, and an image can be many megabytes."""
         if self.type == "input_image":
             image = message.content.add().image
-            image.url, image.detail = self.image_url, pb.ImageDetail.Value(f"IMAGE_DETAIL_{self.detail.upper()}")
+            image.url, image.detail, image.pages = self.image_url, detail_of(self.detail), self.pages
+        elif self.type == "input_file":
+            self.add_document_to(message)
+        elif self.type == "input_audio" and self.input_audio:
+            self.input_audio.add_to(message)
         else:
             message.content.add(text=self.text or self.refusal)
 
     def to_json(self, text_type: str) -> Json:
-        if self.type == "input_image":
-            return {"type": self.type, "image_url": self.image_url, "detail": self.detail}
+        if self.type == "input_audio" and self.input_audio:
+            return {"type": self.type, "input_audio": self.input_audio.model_dump()}
+        if not self.is_text:
+            fields = {"image_url"} if self.type == "input_image" else {"file_data", "file_url", "filename"}
+            given = self.model_dump(include={*fields, "pages"}, exclude_defaults=True)
+            return {"type": self.type, **given, "detail": self.detail}
         extras: Json = {"annotations": []} if text_type == "output_text" else {}
         return {"type": text_type, "text": self.text or self.refusal, **extras}
 
@@ -110,7 +126,7 @@ class Item(Body):
         if self.model_fields_set == {"id"}:
             self.type = "item_reference"
         _require(self, self.type, _ITEMS[self.type])
-        if self.type == "reasoning" and any(part.type == "input_image" for part in self.content + self.summary):
+        if self.type == "reasoning" and not all(part.is_text for part in self.content + self.summary):
             raise ValueError("reasoning holds only text")
         if self.encrypted_content and not self.content:
             hints.pass_over("encrypted_content")
@@ -177,7 +193,7 @@ def add_messages(request: GenerateRequest, items: Sequence[Item]) -> None:
 
 def _goes_on(before: Item, item: Item) -> bool:
     """Whether the item is the rest of a text that the one before it began."""
-    is_text = all(part.type != "input_image" for part in before.content + item.content)
+    is_text = all(part.is_text for part in before.content + item.content)
     return before.is_begun and bool(before.content) and is_text and (item.type, item.role) == ("message", "assistant")
 
 

@@ -37,7 +37,7 @@ _PARAMS = {
 
 @router.post("", openapi_extra=documented(ResponseBody))
 async def create_response(request: Request) -> Response:
-    """Answers a chat, which may hold images and go on from a stored response."""
+    """Answers a chat, which may hold images, documents and speech, and go on from a stored response."""
     body = await read_body(request, ResponseBody)
     body.check()
     try:
