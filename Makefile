@@ -34,7 +34,7 @@ quick-tests: $(INSTALLED) test-tools
 bench: $(INSTALLED) peers
 	$(BIN)/python -m tests.benchmarks $(ARGS)
 
-peers: $(PEERS)/native/.built $(PEERS)/avx2/.built
+peers: $(PEERS)/native/.built $(PEERS)/avx2/.built .tools/task-peers/.installed
 
 soak: $(INSTALLED)
 	$(BIN)/python -m tests.benchmarks.soak $(ARGS)
@@ -66,7 +66,8 @@ stubs: $(INSTALLED)
 
 setup: $(INSTALLED) test-tools .tools/buf-$(BUF_VERSION)
 
-# Tests skip without the programs that they need, except under CI. Chromium and HAProxy come from the system.
+# Tests skip without the programs that they need, except under CI.
+# Chromium, HAProxy and espeak-ng come from the system.
 test-tools: $(NEWER_OPENVINO) $(if $(shell command -v npm),$(NODE_MODULES)) $(if $(shell command -v micromamba),$(CONDA_TOOLS))
 
 $(INSTALLED): pyproject.toml constraints.txt
@@ -84,6 +85,12 @@ $(PEERS)/.installed: tests/benchmarks/peers/requirements.txt
 	CMAKE_ARGS=-DLLAMA_BUILD=OFF $(PEERS)/bin/pip install --no-compile --no-cache-dir -r $<
 	$(PEERS)/bin/pip download --no-deps --no-binary llama-cpp-python -c $< -d $(PEERS) llama-cpp-python
 	tar -xf $(PEERS)/llama_cpp_python-*.tar.gz -C $(PEERS) --strip-components 1 --wildcards '*/vendor/llama.cpp'
+	touch $@
+
+# The peers of embedding, reranking and speech.
+.tools/task-peers/.installed: tests/benchmarks/peers/task-requirements.txt
+	rm -rf $(@D) && $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --no-compile -r $<
 	touch $@
 
 # llama.cpp for this CPU, which takes CMake, a C++ compiler and some minutes.

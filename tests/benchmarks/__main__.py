@@ -12,6 +12,8 @@ from tests.benchmarks import (
     chart,
     deadlines,
     distance,
+    documents,
+    encoders,
     entropy,
     fallback,
     grammars,
@@ -24,6 +26,7 @@ from tests.benchmarks import (
     report,
     serving,
     speculation,
+    speech,
     speeds,
     suggesting,
 )
@@ -76,6 +79,12 @@ OTHERS = {
     "state": cache_groups.recurrent_state,
     "windows": cache_groups.sliding_windows,
     "fallback": fallback.long_prompt,
+    "encoders": encoders.against_libraries,
+    "encoders-scale": encoders.ten_times,
+    "bulk": encoders.beside_a_chat,
+    "speech": speech.against_libraries,
+    "speech-sharing": speech.beside_a_chat,
+    "documents": documents.ten_times,
 }
 
 

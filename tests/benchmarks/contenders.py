@@ -107,19 +107,17 @@ class Grpc:
             return Run(firsts[0] - start, time.perf_counter() - start, sum(counts))
 
 
-class Peer:
-    """A script in peers/, which times itself."""
+class Script:
+    """A process that greets with a line of JSON, and then answers each line with one."""
 
-    def __init__(self, name, *models, isa="native"):
+    def __init__(self, **command):
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
-        self._process = subprocess.Popen(**peer_command(f"run_{name}", *models, isa=isa), **pipes)
-        self.instructions = self._answer()["instructions"]
+        self._process = subprocess.Popen(**command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log)
+        self.greeting = self._answer()
 
-    def run(self, prompts, new_tokens, **options):
-        work = {"prompts": prompts, "new_tokens": new_tokens, **options}
+    def ask(self, **work):
         print(json.dumps(work), file=self._process.stdin, flush=True)
-        return Run(**self._answer())
+        return self._answer()
 
     def _answer(self):
         line = self._process.stdout.readline()
@@ -132,3 +130,14 @@ class Peer:
     def __exit__(self, *exception):
         self._process.communicate()
         self._log.close()
+
+
+class Peer(Script):
+    """A script in peers/, which times itself."""
+
+    def __init__(self, name, *models, isa="native"):
+        super().__init__(**peer_command(f"run_{name}", *models, isa=isa))
+        self.instructions = self.greeting["instructions"]
+
+    def run(self, prompts, new_tokens, **options):
+        return Run(**self.ask(prompts=prompts, new_tokens=new_tokens, **options))
