@@ -148,5 +148,5 @@ def test_a_window_is_cut_in_its_last_clear_pause(pauses, cut):
 
 @pytest.mark.parametrize(("said", "kept"), [((0, 12), (4.8, 8.2)), ((6, 14), (6, 14)), ((9, 11), (9, 11))])
 def test_a_segments_times_leave_out_the_pauses_at_its_ends(said, kept):
-    span = trimmed(Span(said[0] * RATE, said[1] * RATE, [1]), noise_with_pauses((0, 5), (8, 12)))
+    [span] = trimmed([Span(said[0] * RATE, said[1] * RATE, [1])], noise_with_pauses((0, 5), (8, 12)))
     assert (span.start / RATE, span.end / RATE) == kept

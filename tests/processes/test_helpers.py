@@ -71,3 +71,12 @@ async def test_a_helper_ends_with_the_last_object_that_it_holds(system, pattern,
     pattern.close()
     assert await system.call(PID) == helper.pid
     system.close()
+
+
+@with_pool()
+async def test_an_object_that_is_closed_during_its_first_job_is_not_kept(system, pattern, helper):
+    work = asyncio.create_task(pattern.call(methodcaller("findall", "b")))
+    await asyncio.sleep(0)  # the job has its place, but not yet a helper
+    pattern.close()
+    assert await work == [""]
+    system.close()

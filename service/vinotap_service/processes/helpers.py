@@ -66,10 +66,13 @@ class HelperPool:
         self._places = asyncio.Semaphore(_SIZE)
         self._helpers: set[_Helper] = set()
         self._idle: asyncio.LifoQueue[_Helper] = asyncio.LifoQueue()
+        self._jobs: dict[asyncio.Task[Any], int] = {}  # with the key of the object that each uses
 
     async def run(self, remote: Remote[Any], method: Callable[..., object], arguments: tuple[object, ...]) -> Any:
         await self._places.acquire()
         job = asyncio.create_task(self._run(remote, method, arguments))
+        self._jobs[job] = remote.key
+        job.add_done_callback(self._jobs.pop)
         job.add_done_callback(lambda job: self._places.release())
         try:
             answer = await asyncio.shield(job)
@@ -82,6 +85,10 @@ class HelperPool:
 
     def forget(self, key: int) -> None:
         """A helper that is left with no object ends, which gives all of its memory back."""
+        # An abandoned job runs on for a moment, and may yet hand the object to a helper or use it there.
+        if job := next((job for job, used in self._jobs.items() if used == key), None):
+            job.add_done_callback(lambda job: self.forget(key))
+            return
         for helper in [helper for helper in self._helpers if key in helper.keys]:
             helper.keys.remove(key)
             helper.child.send(key)

@@ -9,7 +9,6 @@ from vinotap_service.media.audio import NO_SAMPLES, RATE, AudioReader, Piece, Sa
 from vinotap_service.processes.helpers import HelperPool, Remote
 
 _PIECE = 32 * RATE
-_SETTLED_SECONDS = 1  # by then the pool has ended any call that was abandoned
 
 
 class Recording:
@@ -34,11 +33,7 @@ class Recording:
         self._held, self.position = self._held[count:], self.position + count
 
     def close(self) -> None:
-        # A cancelled call runs on for a moment, and may yet hand the file to a helper or read from it.
-        if self._next and (self._next.cancel() or self._next.cancelled()):
-            asyncio.get_running_loop().call_later(_SETTLED_SECONDS, self._reader.close)
-            return
-        if self._next:
+        if self._next and not (self._next.cancel() or self._next.cancelled()):
             self._next.exception()  # else asyncio logs an error that nobody has waited for
         self._reader.close()
 

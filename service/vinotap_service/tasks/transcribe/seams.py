@@ -79,9 +79,14 @@ def doubtful_pause(seam: Seam, samples: Samples) -> int | None:
     return end - 2 * _MARGIN if (end := next(near, None)) else None
 
 
-def trimmed(span: Span, samples: Samples) -> Span:
+def trimmed(spans: list[Span], samples: Samples) -> list[Span]:
     """The model counts a long pause as part of the segment before it or after it."""
-    for start, end in find_pauses(samples, _LONG_PAUSE):
+    pauses = find_pauses(samples, _LONG_PAUSE) if spans else []
+    return [_without(pauses, span) for span in spans]
+
+
+def _without(pauses: list[tuple[int, int]], span: Span) -> Span:
+    for start, end in pauses:
         if start - _MARGIN <= span.start < end - _MARGIN and end < span.end:
             span = replace(span, start=end - _MARGIN)
         elif span.start < start and start + _MARGIN < span.end <= end + _MARGIN:

@@ -106,7 +106,7 @@ class _Listener:
             heard, seam = await self._hear(samples[:cut], is_last or bool(cut))
         self._is_tail = is_last and seam.claims_end
         sound.advance(seam.resume)
-        segments = [one for span in seam.kept if heard and (one := self._segment(trimmed(span, samples), heard, start))]
+        segments = [one for span in trimmed(seam.kept, samples) if heard and (one := self._segment(span, heard, start))]
         self._meter.heard(seam.resume / RATE, sum(len(segment.token_ids) for segment in segments))
         return segments
 
