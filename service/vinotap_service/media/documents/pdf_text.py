@@ -17,10 +17,8 @@ _SAMPLES = 32  # characters, whose angles tell which way a page's text runs
 
 
 def text_of(page: pdfium.PdfPage) -> str:
-    # PDFium sorts what is level on the displayed page from left to right, which would reverse sideways lines.
     stored = page.get_rotation()
-    page.set_rotation(_upright_rotation(page))
-    with closing(page.get_textpage()) as layer:
+    with closing(_upright_layer(page)) as layer:
         units = "".join(_characters(layer, page.get_bbox()))
     page.set_rotation(stored)
     text = units.encode("utf-16", "surrogatepass").decode("utf-16", "ignore")  # joins surrogate pairs
@@ -30,11 +28,17 @@ def text_of(page: pdfium.PdfPage) -> str:
     return "" if controls > _GARBLED * len(text) else clean.strip()
 
 
-def _upright_rotation(page: pdfium.PdfPage) -> int:
-    with closing(page.get_textpage()) as layer:
-        sample = range(0, count := layer.count_chars(), count // _SAMPLES + 1)
-        angles = [raw.FPDFText_GetCharAngle(layer, one) for one in sample if not raw.FPDFText_IsGenerated(layer, one)]
-    return statistics.mode([-90 * round(float(angle) / (math.pi / 2)) % 360 for angle in angles] or [0])
+def _upright_layer(page: pdfium.PdfPage) -> pdfium.PdfTextPage:
+    """Turns the page if need be. PDFium sorts what is level from left to right, which would reverse sideways lines."""
+    layer = page.get_textpage()
+    sample = range(0, count := layer.count_chars(), count // _SAMPLES + 1)
+    angles = [raw.FPDFText_GetCharAngle(layer, one) for one in sample if not raw.FPDFText_IsGenerated(layer, one)]
+    upright = statistics.mode([-90 * round(float(angle) / (math.pi / 2)) % 360 for angle in angles] or [0])
+    if upright == page.get_rotation():
+        return layer
+    layer.close()
+    page.set_rotation(upright)
+    return page.get_textpage()
 
 
 def _characters(layer: pdfium.PdfTextPage, edges: tuple[float, float, float, float]) -> Iterator[str]:
