@@ -1,6 +1,5 @@
 """Whisper beside faster-whisper and transformers, at ten times the length, and beside a chat."""
 
-import json
 import os
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from tests.benchmarks.contenders import FOLDER
+from tests.benchmarks.contenders import FOLDER, Script
 from tests.benchmarks.race import OURS
 from tests.benchmarks.report import section, show, show_ratio
 from tests.support.models import TEXT_MODEL, checkpoint
@@ -36,15 +35,15 @@ class Ours:
         return "".join(event.segment.text for event in self.server.client.transcribe(file, language="en"))
 
 
-class Peer(subprocess.Popen):
+class Peer(Script):
     def __init__(self, python, script, model):
         command = [python, _SCRIPTS / script, model, str(_CORES)]
         changes = {"CI": "true", "PYTHONPATH": ROOT, "TRANSFORMERS_VERBOSITY": "error", "TQDM_DISABLE": 1}
-        super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment(**changes))
+        super().__init__(args=command, text=True, env=environment(**changes))
+        self.pid = self.greeting["pid"]
 
     def transcribe(self, file):
-        print(file, file=self.stdin, flush=True)
-        return json.loads(self.stdout.readline())
+        return self.ask(file=str(file))
 
 
 def for_ctranslate2(model):
