@@ -56,6 +56,19 @@ def test_vectors_are_those_of_sentence_transformers(tiny, name, weights, flags):
         assert service.client.models()[0].context_length == encoders.LIMIT
 
 
+@pytest.mark.parametrize("name", ["xlm_roberta", "distilbert_dense", "mpnet"])
+def test_a_last_layer_that_computes_only_first_tokens_changes_no_bit_of_them(tiny, tmp_path, name):
+    def vectors(*modes):
+        (folder / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode": modes}))
+        with LocalService(folder, *NATIVE) as service:
+            return embed(service, normalize=False)
+
+    path = (folder := shutil.copytree(tiny(name, "int8").export, tmp_path / name)) / "modules.json"
+    path.write_text(json.dumps(json.loads(path.read_text())[:2]))
+    first, both = vectors("cls"), vectors("cls", "mean")
+    np.testing.assert_array_equal(first, np.hsplit(both, 2)[0])
+
+
 @pytest.mark.parametrize("name", ["bert_prompted", "qwen3_embedding"])
 def test_prompts(tiny, name):
     model, texts = tiny(name), TEXTS[1:]

@@ -47,6 +47,11 @@ def distilbert_dense(folder):
     return _embedder(folder, ("max", "mean_sqrt_len_tokens"), dense=True)
 
 
+def mpnet(folder):
+    _transformer(folder, transformers.AutoModel, "mpnet", MINILM, **_SIZES)
+    return _embedder(folder, "mean")
+
+
 def bert_prompted(folder):
     """Its heads are too narrow for the native attention, so its texts are padded."""
     _transformer(folder, transformers.AutoModel, "bert", MINILM, **_SIZES | {"num_attention_heads": 4})

@@ -1,5 +1,7 @@
 """Puts all layers of a BERT-like encoder on the native kernels, with a batch's texts end to end and no padding."""
 
+from collections.abc import Collection
+
 import numpy as np
 import openvino as ov
 from numpy.typing import NDArray
@@ -15,7 +17,7 @@ from vinotap_service.models.store.folder import ModelFolder
 
 # In these, attention's mask hides only the padding, and all layers come between two layer norms.
 _TYPES = ("bert", "camembert", "distilbert", "electra", "mpnet", "roberta", "xlm-roberta")
-_ROWS, _PLACES, _BEGINS = "packed_rows", "padded_places", "text_begins"
+_ROWS, _FIRSTS, _PLACES, _BEGINS = "packed_rows", "first_rows", "padded_places", "text_begins"
 _SAMPLE_TOKENS = 61  # a prime, which no other axis is likely to have
 _SWAP_HEADS = [0, 2, 1, 3]
 
@@ -27,17 +29,18 @@ def can_pack(folder: ModelFolder) -> bool:
     return folder.model_type in _TYPES and is_plain and width // (heads or config["n_heads"]) % 32 == 0
 
 
-def packing_inputs(mask: NDArray[np.int64]) -> Inputs:
+def packing_inputs(mask: NDArray[np.int64], first_only: bool) -> Inputs:
     """What a packed graph takes beside its usual, padded inputs."""
-    return {
-        _ROWS: np.flatnonzero(mask),
-        _PLACES: mask.cumsum().reshape(mask.shape) - 1,
-        _BEGINS: np.append(0, mask.sum(axis=1).cumsum()).astype(np.int32),
-    }
+    begins = np.append(0, mask.sum(axis=1).cumsum())
+    places = np.arange(len(mask))[:, None] if first_only else mask.cumsum().reshape(mask.shape) - 1
+    return {_ROWS: np.flatnonzero(mask), _FIRSTS: begins[:-1], _PLACES: places, _BEGINS: begins.astype(np.int32)}
 
 
-def pack(graph: ov.Model, library: Library, max_length: int) -> None:
-    """The graph's embeddings and its outputs keep their padding. Only the layers between them lose it."""
+def pack(graph: ov.Model, library: Library, max_length: int, first_only: bool) -> None:
+    """The graph's embeddings and its outputs keep their padding. Only the layers between them lose it.
+
+    With `first_only`, the last layer computes only each text's first token, and the output has no others.
+    """
     usual = {port.get_any_name(): (1, _SAMPLE_TOKENS) for port in graph.inputs}
     bias = _rewrite_mpnet_attention(graph, max_length) if nodes_of(graph, "Softmax") else None
     for node in nodes_of(graph, "ScaledDotProductAttention"):
@@ -45,17 +48,33 @@ def pack(graph: ov.Model, library: Library, max_length: int) -> None:
     # The first product reads the embeddings, and the last norm is followed by its scale and its shift.
     start = next(filter(weights_of, nodes_of(graph, "MatMul"))).input_value(0)
     end = _reader(_reader(nodes_of(graph, "MVN")[-1].output(0)))
-    _gather(start, ops.unsqueeze(new_input(graph, _ROWS, [-1], np.int64), 0).output(0))
-    _gather(end, new_input(graph, _PLACES, [-1, -1], np.int64))
+    _gather(start.get_target_inputs(), _row_numbers(graph, _ROWS))
+    _gather(end.get_target_inputs(), new_input(graph, _PLACES, [-1, -1], np.int64))
     shapes = {**usual, _ROWS: (_SAMPLE_TOKENS,), _PLACES: (1, _SAMPLE_TOKENS)}
-    fuse(graph, library, shapes, _SAMPLE_TOKENS, 0, Segments(new_input(graph, _BEGINS, [-1], np.int32), bias))
+    shapes |= {_FIRSTS: (_SAMPLE_TOKENS,)} if first_only else {}
+    last = _keep_first_tokens(graph) if first_only else None
+    fuse(graph, library, shapes, _SAMPLE_TOKENS, 0, Segments(new_input(graph, _BEGINS, [-1], np.int32), bias, last))
     if nodes_of(graph, "ScaledDotProductAttention"):  # without its mask, it would mix the texts
         raise RuntimeError("its attention is not of the usual form")
 
 
-def _gather(value: ov.Output, indices: ov.Output) -> None:
-    """Has the readers of [texts, tokens, width] read the tokens that `indices` picks, counted through all texts."""
-    readers, width = value.get_target_inputs(), value.get_partial_shape()[-1].get_length()
+def _keep_first_tokens(graph: ov.Model) -> ov.Output:
+    """Drops the other tokens after the last attention, whose output it returns."""
+    firsts = _row_numbers(graph, _FIRSTS)
+    for port in nodes_of(graph, "MVN")[-2].input_value(0).get_node().inputs():  # the projection and the residual
+        product = port.get_source_output().get_node().input_value(0).get_node()
+        _gather([product.input(0) if product.get_type_name() == "MatMul" else port], firsts)
+    return nodes_of(graph, "ScaledDotProductAttention")[-1].output(0)
+
+
+def _row_numbers(graph: ov.Model, name: str) -> ov.Output:
+    return ops.unsqueeze(new_input(graph, name, [-1], np.int64), 0).output(0)
+
+
+def _gather(readers: Collection[ov.Input], indices: ov.Output) -> None:
+    """Has readers of one [texts, tokens, width] read the tokens that `indices` picks, counted through all texts."""
+    value = next(iter(readers)).get_source_output()
+    width = value.get_partial_shape()[-1].get_length()
     picked = ops.gather(ops.reshape(value, [-1, width], special_zero=False), indices, 0).output(0)
     for reader in readers:
         reader.replace_source_output(picked)

@@ -28,8 +28,10 @@ class WholeTextRunner:
 
     def __init__(self, folder: ModelFolder, modules: Modules, compiler: Compiler) -> None:
         kernels = compiler.kernels if can_pack(folder) else None
-        edit = partial(pack, library=kernels, max_length=modules.max_length) if kernels else None
-        compiled = compiler.compile(GRAPH, edit)
+        # A cross-encoder's head reads the first token.
+        self._first_only = not modules.pooling or (modules.pooling == ("cls",) and modules.pools_prompt)
+        edit = partial(pack, max_length=modules.max_length, first_only=self._first_only)
+        compiled = compiler.compile(GRAPH, partial(edit, library=kernels) if kernels else None)
         self.pads = kernels is None
         self.max_length = modules.max_length
         self._names = {name for port in compiled.inputs for name in port.get_names()}
@@ -48,7 +50,7 @@ class WholeTextRunner:
 
     def _encode(self, texts: list[Text]) -> Floats:
         inputs = padded_inputs(texts, self._config.get("pad_token_id") or 0)
-        inputs |= {} if self.pads else packing_inputs(inputs["attention_mask"])
+        inputs |= {} if self.pads else packing_inputs(inputs["attention_mask"], self._first_only)
         for name in inputs.keys() & self._names:
             self._request.set_tensor(name, ov.Tensor(inputs[name]))
         # Unlike `infer`, this does not copy the hidden states.

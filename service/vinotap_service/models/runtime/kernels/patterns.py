@@ -33,6 +33,7 @@ class Segments:
 
     begins: ov.Output  # each text's first row, and then the number of rows, as i32
     bias: NDArray[np.float32] | None = None  # see `distance_bias`
+    first_only: ov.Output | None = None  # an attention of which only each text's first row is read
 
 
 class Patterns:
@@ -187,7 +188,8 @@ class Patterns:
         attention = Attention(shape[0], shape[1], scale.item(), is_paged=False)
         if self.segments:
             bias = () if self.segments.bias is None else (self.segments.bias,)
-            return Match(Kind.SEGMENT_ATTENTION, (*sources, *bias), attention=attention)
+            is_cut = self.segments.first_only is not None and self.segments.first_only == inner
+            return Match(Kind.SEGMENT_ATTENTION, (*sources, *bias), int(is_cut), attention=attention)
         return Match(Kind.ATTENTION, sources, attention=attention)
 
 

@@ -65,7 +65,7 @@ class Step:
     kind: Kind
     result: Rows
     operands: tuple[Rows | Constant, ...]
-    size: int = 0  # of the runs that are normalized
+    size: int = 0  # of the runs that are normalized, or how many of a segment's rows attend, if not all
     epsilon: float = 0
     attention: Attention | None = None
 

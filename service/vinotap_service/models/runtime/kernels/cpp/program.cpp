@@ -42,7 +42,7 @@ struct Step {
     Matrix matrix;
     Heads heads;
     Kind kind;
-    int32_t size;  // of the runs that are normalized
+    int32_t size;  // of the runs that are normalized, or how many of a segment's rows attend, if not all
     float epsilon;
 };
 
@@ -201,9 +201,9 @@ private:
             const auto part = [&](const Operand& operand) { return address(operand, first) + head * heads.size; };
             const int distances = step.operands[3].width / heads.keys;
             const float* bias = distances ? address(step.operands[3]) + head * distances + distances / 2 : nullptr;
-            SegmentHead(begins[segment + 1] - first, heads.size, step.result.width, part(step.operands[1]),
-                        part(step.operands[2]))
-                .attend(part(step.operands[0]), heads.scale, bias, part(step.result));
+            const int length = begins[segment + 1] - first;
+            SegmentHead(length, heads.size, step.result.width, part(step.operands[1]), part(step.operands[2]))
+                .attend(part(step.operands[0]), step.size ? step.size : length, heads.scale, bias, part(step.result));
         };
         stages_.push_back({segments * step.heads.keys, work});
     }

@@ -32,9 +32,9 @@ public:
     }
 
     // `bias`, if any, is added to the scores. It points at the entry for a key at the query's own position.
-    void attend(const float* queries, float scale, const float* bias, float* results) {
-        for (int first = 0; first < length_; first += kRows) {
-            with_constant<kRows>(std::min(kRows, length_ - first), [&](auto rows) {
+    void attend(const float* queries, int count, float scale, const float* bias, float* results) {
+        for (int first = 0; first < count; first += kRows) {
+            with_constant<kRows>(std::min(kRows, count - first), [&](auto rows) {
                 for (int key = 0; key < padded_; key += kPanel)
                     product<rows>(queries + first * stride_, stride_, keys_ + key * size_, size_, scores_ + key, padded_);
                 float factors[rows];
