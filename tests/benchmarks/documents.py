@@ -1,4 +1,4 @@
-"""Time and memory to turn a document into a prompt, before the model runs: `python -m tests.benchmarks.documents`."""
+"""Time and memory to turn a document into a prompt, before the model runs."""
 
 import io
 import threading
@@ -9,7 +9,7 @@ from contextlib import suppress
 import psutil
 import pypdfium2
 
-from tests.benchmarks.report import hardware, section, show
+from tests.benchmarks.report import section, show
 from tests.support.api import error_of
 from tests.support.documents import encrypted, pdf, tiff, unpacking_to_gigabytes
 from tests.support.models import PROSE, TEXT_MODEL, VISION_MODEL
@@ -69,8 +69,3 @@ def ten_times(rounds):
         report("refusing 1,000 pages", refused, pdf(*"a" * 1000))
         report("refusing 100 pages for the context", refused, pdf(*[PROSE[:3000]] * 100))
         report("refusing a page that unpacks to 2.7 GB", refused, unpacking_to_gigabytes())
-
-
-if __name__ == "__main__":
-    print(hardware())
-    ten_times(3)

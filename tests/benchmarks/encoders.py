@@ -18,7 +18,7 @@ from tests.benchmarks.hosting import PLAIN
 from tests.benchmarks.load import random_tokens
 from tests.benchmarks.race import OURS, writing
 from tests.benchmarks.report import section, show, show_ratio
-from tests.support.encoders import E5, MINILM, MPNET, RERANKER, SENTENCES, passages
+from tests.support.encoders import E5, MINILM, MPNET, RERANKER, SENTENCES, cosines, passages
 from tests.support.models import LARGE_MODEL, checkpoint
 from tests.support.needs import ROOT
 from tests.support.servers import Server
@@ -100,8 +100,7 @@ def _race(contenders, query, texts, rounds):
         if query:
             show(f"{name}: rank correlation", [spearmanr(rows[name], rows[REFERENCE]).statistic])
         else:
-            own, right = (one / np.linalg.norm(one, axis=1, keepdims=True) for one in (rows[name], rows[REFERENCE]))
-            show(f"{name}: least cosine", [float((own * right).sum(axis=1).min())])
+            show(f"{name}: least cosine", [float(cosines(rows[name], rows[REFERENCE]).min())])
 
 
 def ten_times(rounds):

@@ -4,7 +4,7 @@ import grpc
 import numpy as np
 import pytest
 
-import vinotap
+from tests.support.api import error_of
 from tests.support.encoders import E5, MINILM, RERANKER, SENTENCES, logits_of, passages, reference, vectors_of
 from tests.support.in_process import LocalService
 from tests.support.models import TEXT_MODEL
@@ -25,10 +25,9 @@ def client(service):
 
 
 def refusal(call, *arguments, **options):
-    with pytest.raises(vinotap.VinotapError) as caught:
-        call(*arguments, **options)
-    assert caught.value.code is grpc.StatusCode.INVALID_ARGUMENT
-    return str(caught.value)
+    error = error_of(call, *arguments, **options)
+    assert error.code is grpc.StatusCode.INVALID_ARGUMENT
+    return str(error)
 
 
 def test_token_ids_give_the_texts_vector_with_their_control_tokens_or_without(client):

@@ -75,12 +75,16 @@ async def translate(
 
     def work() -> tuple[Model, Proto]:
         message = to_proto(body := _parse(data, model, options))
-        if isinstance(message, GenerateRequest | EmbedRequest | RerankRequest):
-            limits.require_counts(message, options)
-        limits.require_size(message.SerializeToString(), cast(Descriptor, message.DESCRIPTOR), options)
+        require_limits(message, options)
         return body, message
 
     return work() if len(data) <= SMALL_BODY_BYTES else await asyncio.to_thread(work)
+
+
+def require_limits(message: Message, options: GatewayOptions) -> None:
+    if isinstance(message, GenerateRequest | EmbedRequest | RerankRequest):
+        limits.require_counts(message, options)
+    limits.require_size(message.SerializeToString(), cast(Descriptor, message.DESCRIPTOR), options)
 
 
 async def _receive(request: Request) -> bytes:

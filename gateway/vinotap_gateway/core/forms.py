@@ -2,17 +2,15 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, cast, get_origin
+from typing import Any, get_origin
 
 from fastapi import Request
-from google.protobuf.descriptor import Descriptor
 from python_multipart import FormParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import Field, File, parse_options_header
 
-from vinotap import limits
 from vinotap_gateway.core.access import origin_refusal
-from vinotap_gateway.core.bodies import Model, Proto, take_body, validated
+from vinotap_gateway.core.bodies import Model, Proto, require_limits, take_body, validated
 from vinotap_gateway.core.context import options_of
 from vinotap_gateway.core.errors import ApiError
 
@@ -33,7 +31,7 @@ async def read_form(request: Request, model: type[Model], to_proto: Callable[[Mo
 
     def work() -> tuple[Model, Proto]:
         message = to_proto(body := validated(_as_object(_parts(data, parameters.get(b"boundary")), model), model))
-        limits.require_size(message.SerializeToString(), cast(Descriptor, message.DESCRIPTOR), options)
+        require_limits(message, options)
         return body, message
 
     return await asyncio.to_thread(work)

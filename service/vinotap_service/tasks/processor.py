@@ -23,7 +23,7 @@ from vinotap_service.media.documents.processor import DocumentProcessor
 from vinotap_service.media.images import Expand, ImageProcessor
 from vinotap_service.media.tiling import CutPicture, PictureCutter
 from vinotap_service.models.capabilities import Capability, ModelFacts
-from vinotap_service.models.families import family_of
+from vinotap_service.models.families import new_tiler
 from vinotap_service.models.runtime.fallback.tiler import WholeImageTiler
 from vinotap_service.models.store.files import ModelFiles
 from vinotap_service.processes.helpers import Helpers, Remote
@@ -62,7 +62,7 @@ class Processor:
         self.documents = DocumentProcessor(helpers.documents, limits)
         if image := facts.image_tokens:
             image = replace(image, marker=image.marker or backend.id_to_token(image.placeholder))
-            tiler: Callable[[], Any] = partial(family_of(files.folder).new_tiler, files.folder)
+            tiler: Callable[[], Any] = partial(new_tiler, files.folder)
             if Capability.LOW_DETAIL not in facts.capabilities:
                 tiler = partial(WholeImageTiler, image.marker, image.placeholder)
             cutter = Remote(helpers.images, partial(PictureCutter, tiler, limits.max_image_megapixels))

@@ -9,7 +9,9 @@ from vinotap_service.engine.logprobs import Floats
 from vinotap_service.errors import StartupError, gist
 from vinotap_service.models.encoders.modules import Dense, Modules
 from vinotap_service.models.store.folder import ModelFolder
+from vinotap_service.models.variants.peft_files import to_floats
 
+_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 # Each takes the rows that count, and the position of the first of them.
 _POOLS: dict[str, Callable[[Floats, int], Floats]] = {
     "cls": lambda rows, first: rows[0],
@@ -45,13 +47,10 @@ class Pooler:
 def _read(folder: ModelFolder, layer: Dense) -> tuple[Floats, Floats]:
     try:
         stored = dict(deserialize((folder.path / layer.weights).read_bytes()))  # type: ignore[no-untyped-call]
-        tensors = {name: _floats(one["data"], one["dtype"]).reshape(one["shape"]) for name, one in stored.items()}
+        tensors = {
+            name: to_floats(np.frombuffer(one["data"], _TYPES[one["dtype"]])).reshape(one["shape"])
+            for name, one in stored.items()
+        }
         return tensors["linear.weight"], tensors.get("linear.bias", np.zeros(1, np.float32))
     except (SafetensorError, KeyError) as error:
         raise StartupError(f"Cannot read {layer.weights} of {folder.name}: {gist(error)}; download it again.") from None
-
-
-def _floats(data: bytes, kind: str) -> Floats:
-    if kind == "BF16":  # which numpy lacks
-        return (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32)
-    return np.frombuffer(data, {"F16": np.float16, "F32": np.float32}[kind]).astype(np.float32)

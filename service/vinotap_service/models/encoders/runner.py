@@ -14,6 +14,7 @@ from vinotap_service.models.encoders.packing import can_pack, pack, packing_inpu
 from vinotap_service.models.encoders.pooling import Pooler
 from vinotap_service.models.runtime.compiler import Compiler
 from vinotap_service.models.runtime.graph import Inputs
+from vinotap_service.models.runtime.inference import run
 from vinotap_service.models.store.folder import ModelFolder
 
 GRAPH = "openvino_model.xml"
@@ -53,9 +54,7 @@ class WholeTextRunner:
         inputs |= {} if self.pads else packing_inputs(inputs["attention_mask"], self._first_only)
         for name in inputs.keys() & self._names:
             self._request.set_tensor(name, ov.Tensor(inputs[name]))
-        # Unlike `infer`, this does not copy the hidden states.
-        self._request.start_async()
-        self._request.wait()
+        run(self._request)
         results: Floats = self._request.get_output_tensor(0).data
         if not self._pooler:
             return results.copy()

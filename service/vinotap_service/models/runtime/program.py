@@ -11,6 +11,7 @@ from vinotap_service.models.families.text import TextFamily
 from vinotap_service.models.runtime.attention import separate_windows
 from vinotap_service.models.runtime.compiler import Compiler
 from vinotap_service.models.runtime.graph import LOGIT_ROWS, Inputs, make_paged
+from vinotap_service.models.runtime.inference import run
 from vinotap_service.models.runtime.joining import join_projections
 from vinotap_service.models.runtime.kernels.fusion import SAMPLE_TOKENS, fuse, replace_products
 from vinotap_service.models.runtime.kv_cache import KvCache
@@ -71,9 +72,7 @@ class Program:
         request = self._lone if alone and self._lone else self._request
         for name, value in inputs.items():
             request.set_tensor(name, ov.Tensor(value))
-        # Unlike `infer`, this does not copy the logits.
-        request.start_async()
-        request.wait()
+        run(request)
         logits: Floats = request.get_output_tensor(0).data
         return logits
 

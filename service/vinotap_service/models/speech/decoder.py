@@ -8,7 +8,7 @@ import openvino as ov
 
 from vinotap_service.engine.logprobs import Floats
 from vinotap_service.models.runtime.compiler import Compiler
-from vinotap_service.models.speech.encoder import run
+from vinotap_service.models.runtime.inference import run
 
 DECODER_GRAPH = "openvino_decoder_model.xml"
 WITH_PAST_GRAPH = "openvino_decoder_with_past_model.xml"

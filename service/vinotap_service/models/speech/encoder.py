@@ -10,6 +10,7 @@ from openvino import opset13 as ops
 from vinotap_service.engine.logprobs import Floats
 from vinotap_service.models.runtime.compiler import Compiler
 from vinotap_service.models.runtime.graph import nodes_of, read_graph
+from vinotap_service.models.runtime.inference import run
 from vinotap_service.models.runtime.kernels.fusion import fuse, replace_products
 from vinotap_service.models.speech.features import FRAMES
 from vinotap_service.models.store.folder import ModelFolder
@@ -42,12 +43,6 @@ class Encoder:
         for request in self._requests:
             run(request)
             yield
-
-
-def run(request: ov.InferRequest) -> None:
-    """Unlike `infer`, this does not copy the results."""
-    request.start_async()
-    request.wait()
 
 
 def compile_piece(graph: ov.Model, compiler: Compiler) -> ov.CompiledModel:

@@ -22,11 +22,12 @@ from vinotap_service.models.runtime.graph import (
     read_graph,
     select_logit_rows,
 )
+from vinotap_service.models.runtime.inference import run
 from vinotap_service.models.runtime.kernels.fusion import SAMPLE_TOKENS, fuse, replace_products
 from vinotap_service.models.runtime.kernels.library import Library
 from vinotap_service.models.runtime.kernels.steps import BLOCK_SIZE, PAGING_INPUTS, Attention, Kind, Rows, Step, Steps
 from vinotap_service.models.speech.decoder import DECODER_GRAPH
-from vinotap_service.models.speech.encoder import POSITIONS, compile_piece, run
+from vinotap_service.models.speech.encoder import POSITIONS, compile_piece
 from vinotap_service.models.store.folder import ModelFolder
 
 _CROSS_BLOCKS = -(-POSITIONS // BLOCK_SIZE)
