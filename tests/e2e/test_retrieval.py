@@ -139,7 +139,8 @@ def test_coheres_clients_rank(server, kind):
 
 @pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's word on translations
 def test_openais_client_gets_a_transcript_in_each_format(sdk):
-    asked = {"model": SPEECH_MODEL, "file": ("note.m4a", spoken(kind="m4a"))}
+    # Lossless: after AAC, "Hello" and "below" are nearly tied, and the kernels' rounding decides.
+    asked = {"model": SPEECH_MODEL, "file": ("note.m4a", sound_file(speak(), "m4a", codec="alac"))}
     verbose = sdk.audio.transcriptions.create(**asked, response_format="verbose_json")
     assert (words(verbose.text), verbose.language) == (words(SENTENCE), "english")
     assert 0 <= verbose.segments[0].start < verbose.segments[-1].end <= verbose.duration
