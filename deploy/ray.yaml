@@ -4,6 +4,7 @@
 #   RAY_SERVE_THROUGHPUT_OPTIMIZED=1
 #   RAY_SERVE_ENABLE_HA_PROXY=1
 #   RAY_SERVE_HAPROXY_BALANCE_ALGORITHM='hdr(x-vinotap-affinity)'
+# Leave RAY_SERVE_HAPROXY_RETRY_ON unset, or a request that kills its replica is sent on to the next.
 grpc_options:
   port: 50051
   grpc_servicer_functions:
@@ -12,6 +13,8 @@ grpc_options:
     - vinotap.v1.response_pb2_grpc.add_ResponseServiceServicer_to_server
     - vinotap.v1.status_pb2_grpc.add_StatusServiceServicer_to_server
     - vinotap.v1.model_pb2_grpc.add_ModelServiceServicer_to_server
+    - vinotap.v1.embedding_pb2_grpc.add_EmbeddingServiceServicer_to_server
+    - vinotap.v1.transcription_pb2_grpc.add_TranscriptionServiceServicer_to_server
 http_options:
   host: 127.0.0.1  # also for gRPC; set an API key before you open it up
   port: 8100

@@ -1,6 +1,6 @@
 """Puts the gateway together."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
 import grpc
@@ -25,10 +25,15 @@ from vinotap_gateway.dialects import DIALECTS
 from vinotap_gateway.options import GatewayOptions, Keys
 
 
-def create_app(options: GatewayOptions, keys: Keys, tls: grpc.ChannelCredentials | None = None) -> FastAPI:
+def create_app(
+    options: GatewayOptions,
+    keys: Keys,
+    tls: grpc.ChannelCredentials | None = None,
+    via: Mapping[str, str] | None = None,
+) -> FastAPI:
     @asynccontextmanager
     async def connected(app: FastAPI) -> AsyncIterator[None]:
-        async with vinotap.AsyncClient(options.target, credentials=tls) as app.state.client:
+        async with vinotap.AsyncClient(options.target, credentials=tls, via=via) as app.state.client:
             yield
 
     # FastAPI's own spans would hold query strings and the text of exceptions.

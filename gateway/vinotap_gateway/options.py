@@ -9,7 +9,9 @@ class GatewayOptions:
     target: tuple[str, ...]
     cors_origin: tuple[str, ...]
     keep_alive: float
+    max_connections: int
     max_request_mb: int
+    max_reply_mb: int
     max_text_mb: int
     max_buffered_mb: int
     max_json_depth: int

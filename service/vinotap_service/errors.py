@@ -33,18 +33,20 @@ class Reason(enum.Enum):
     PERMISSION_DENIED = enum.auto()
     INVALID_DOCUMENT = enum.auto()
     INVALID_AUDIO = enum.auto()
+    RATE_LIMITED = enum.auto()
 
 
 class RequestError(Exception):
     """Ends one request. The message goes to the caller."""
 
-    def __init__(self, reason: Reason, message: str, field: str | None = None) -> None:
+    def __init__(self, reason: Reason, message: str, field: str | None = None, retry_seconds: int = 0) -> None:
         super().__init__(message)
         self.reason = reason
         self.field = field
+        self.retry_seconds = retry_seconds  # 0: what is usual for the reason
 
     def __reduce__(self) -> tuple[object, ...]:
-        return RequestError, (self.reason, str(self), self.field)
+        return RequestError, (self.reason, str(self), self.field, self.retry_seconds)
 
 
 class StartupError(Exception):

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,20 +13,31 @@ from vinotap_service.textfiles import read_text
 
 log = logging.getLogger(__name__)
 
-_ENTRY = re.compile(r"(?:(?P<tenant>[\w.@-]{1,64}):)?(?P<key>[!-9;-~]{1,512})(?P<operator>[ \t]+operator)?", re.ASCII)
+_KEY = re.compile(r"(?:(?P<tenant>[\w.@-]{1,64}):)?(?P<key>[!-9;-~]{1,512})", re.ASCII)
+_OPTION = re.compile(r"operator|(?:requests|tokens-per-minute)=[1-9][0-9]{0,14}")
+_COMMENT = re.compile(r"(?:^|\s)#.*")  # a key may hold a #, so a comment follows a space
 _REREAD_SECONDS = 1
+
+
+class Quota(NamedTuple):
+    """A tenant's limits. None is no limit of its own."""
+
+    requests: int | None = None
+    tokens_per_minute: int | None = None
 
 
 class _Entry(NamedTuple):
     tenant: str
     key: str
     operator: bool
+    quota: Quota
 
 
 class Keys:
-    """An entry is TENANT:KEY, or a KEY that is a tenant of its own, and may be followed by the word "operator".
+    """An entry is TENANT:KEY, or a KEY that is a tenant of its own, followed by any options.
 
-    Changes to the file apply within a second.
+    Changes to the file apply within a second. By then a bad line costs only itself, so that a typing error elsewhere
+    cannot keep a revoked key valid.
     """
 
     def __init__(self, given: Sequence[str] = (), file: Path | None = None) -> None:
@@ -34,10 +45,24 @@ class Keys:
         self._given = given
         self._file = file
         self._read_at = time.monotonic()
-        self._complaint = ""
-        self._entries = self._read()
+        self._problems: list[str] = []
+        self._read()
+        if self._problems:
+            raise StartupError(self._problems[0])
         if self.required and not self._entries:
             raise StartupError("--api-key-file holds no key; write one TENANT:KEY on each line.")
+
+    @property
+    def quotas(self) -> dict[str, Quota]:
+        """Of every tenant that has a key."""
+        self._refresh()
+        return self._quotas
+
+    @property
+    def problems(self) -> list[str]:
+        """Why the file is not in force as it is written."""
+        self._refresh()
+        return self._problems
 
     def tenant_of(self, authorization: str) -> str | None:
         """None if the header's value does not hold a valid key."""
@@ -46,7 +71,7 @@ class Keys:
         return entry.tenant if (entry := self._find(authorization)) else None
 
     def is_operator(self, authorization: str) -> bool:
-        """Whether the caller may load and unload models by hand."""
+        """Whether the caller may load and unload models by hand, and see every tenant's usage."""
         return not self.required or bool((entry := self._find(authorization)) and entry.operator)
 
     def any_key(self) -> str | None:
@@ -60,31 +85,55 @@ class Keys:
 
     def _refresh(self) -> None:
         if self._file and time.monotonic() > self._read_at + _REREAD_SECONDS:
-            self._read_at = time.monotonic()
+            self._read_at, known = time.monotonic(), self._problems
             try:
-                self._entries, self._complaint = self._read(), ""
+                self._read()
+                outcome = "That key is not valid until the line is corrected."
             except StartupError as error:
-                if self._complaint != str(error):
-                    log.error("The keys stay as they were. %s", error)
-                self._complaint = str(error)
+                self._problems, outcome = [str(error)], "The keys stay as they were."
+            for problem in self._problems if self._problems != known else ():
+                log.error("%s %s", problem, outcome)
 
-    def _read(self) -> dict[str, _Entry]:
-        """By the key's hash, so that the time of a lookup tells nothing about a key."""
-        lines = read_text(self._file, "--api-key-file").splitlines() if self._file else []
-        places = [("--api-key", entry) for entry in self._given]
-        places += [(f"Line {number} of --api-key-file", line.strip()) for number, line in enumerate(lines, 1)]
-        entries: dict[str, _Entry] = {}
-        for place, text in places:
-            if text and not (text.startswith("#") and place != "--api-key"):
-                if not (entry := _ENTRY.fullmatch(text)):
-                    raise StartupError(f"{place} must be TENANT:KEY or KEY, in ASCII with no spaces.")
-                digest = _digest(entry["key"])
-                tenant = entry["tenant"] or f"key/{digest[:32]}"
-                known = entries.get(digest, _Entry(tenant, entry["key"], operator=False))
-                if known.tenant != tenant:
-                    raise StartupError(f"{place} gives a key that another tenant has.")
-                entries[digest] = known._replace(operator=known.operator or bool(entry["operator"]))
-        return entries
+    def _read(self) -> None:
+        entries: dict[str, _Entry] = {}  # by the key's hash, so that the time of a lookup tells nothing about a key
+        quotas: dict[str, Quota] = {}
+        problems, disputed = list[str](), set[str]()
+        for place, text in self._texts():
+            try:
+                entry = _parse(text)
+            except ValueError as error:
+                problems.append(f"{place} {error}.")
+                continue
+            known = entries.setdefault(digest := _digest(entry.key), entry)
+            if known.tenant != entry.tenant:
+                problems.append(f"{place} gives a key that another tenant has.")
+                disputed.add(digest)
+            entries[digest] = known._replace(operator=known.operator or entry.operator)
+            pairs = zip(quotas.get(entry.tenant, Quota()), entry.quota, strict=True)
+            quotas[entry.tenant] = Quota(*(min(filter(None, pair), default=None) for pair in pairs))
+        self._entries = {digest: entry for digest, entry in entries.items() if digest not in disputed}
+        self._quotas, self._problems = quotas, problems
+
+    def _texts(self) -> Iterator[tuple[str, str]]:
+        """Each entry with its place."""
+        yield from (("--api-key", entry) for entry in self._given if entry)
+        # Keys are ASCII, so a comment in any encoding can be passed over.
+        lines = read_text(self._file, "--api-key-file", errors="replace").split("\n") if self._file else []
+        for number, line in enumerate(lines, 1):
+            if text := _COMMENT.sub("", line).strip():
+                yield f"Line {number} of --api-key-file", text
+
+
+def _parse(text: str) -> _Entry:
+    """Its errors never quote the text, which may be a key."""
+    first, *options = text.split() or [""]
+    if not ((found := _KEY.fullmatch(first)) and all(map(_OPTION.fullmatch, options))):
+        allowed = "operator, requests=COUNT and tokens-per-minute=COUNT"
+        raise ValueError(f"must be TENANT:KEY or KEY, in ASCII with no spaces; only {allowed} may follow")
+    numbers = {name: int(value) for name, _, value in (one.partition("=") for one in options) if value}
+    tenant = found["tenant"] or f"key/{_digest(found['key'])[:32]}"
+    quota = Quota(numbers.get("requests"), numbers.get("tokens-per-minute"))
+    return _Entry(tenant, found["key"], "operator" in options, quota)
 
 
 def _digest(key: str) -> str:

@@ -72,9 +72,9 @@ def test_control_and_padding_tokens_add_no_text(vocabulary):
 
 def test_an_echo_has_offsets_into_the_text_that_was_sent(backend, vocabulary):
     tokens = backend.encode("ab abc").ids
-    echo = ChoiceWriter(0, vocabulary, Style()).echo(tokens, "ab abc", [Score(-1, [])] * (len(tokens) - 1))
+    [echo] = ChoiceWriter(0, vocabulary, Style()).prompt_scores(tokens, "ab abc", [Score(-1, [])] * (len(tokens) - 1))
     assert b"".join(logprob.token.data for logprob in echo.logprobs) == b"ab abc"
-    assert all(echo.text.startswith(one.token.data.decode(), one.text_offset) for one in echo.logprobs)
+    assert all("ab abc".startswith(one.token.data.decode(), one.text_offset) for one in echo.logprobs)
 
 
 def test_added_tokens_are_decoded_as_the_tokenizer_decodes_them():
@@ -82,3 +82,9 @@ def test_added_tokens_are_decoded_as_the_tokenizer_decodes_them():
     backend.add_tokens(["▁▁"])
     tokens = [backend.token_to_id(piece) for piece in ("a", "▁▁", "b")]
     assert Vocabulary(backend, backend.get_vocab_size()).decode(tokens) == backend.decode(tokens) == "a  b"
+
+
+def test_a_very_long_stop_string_is_found_by_its_beginning():
+    found = StopFilter([stop := "ab" * 50_000])
+    assert (found.push("Hi " + stop[:4095]), found.matched) == ("Hi ", "")
+    assert (found.push("b"), found.matched) == ("", stop)

@@ -122,7 +122,7 @@ def test_with_no_room_on_the_disk_nothing_is_half_written(stores):
     if stores.valkey:
         stores.valkey.client.config_set("maxmemory", 1)
     else:
-        store.store._thread.submit(store.store._connection.execute, "PRAGMA max_page_count = 1").result()
+        store.stop_growing()
     assert reason_of(put, store, "b", "a", 500_000) is Reason.STORE_FULL
     assert stored(store, "ab") == "a"
     assert store.delete_response(Key("ann", "a"))

@@ -29,10 +29,14 @@ class Blocking:
         self.store, self._runner = store, runner
 
     def __getattr__(self, name):
-        return lambda *arguments: self._runner.run(getattr(self.store, name)(*arguments))
+        return lambda *arguments: self._runner.get_loop().run_until_complete(getattr(self.store, name)(*arguments))
+
+    def stop_growing(self):
+        file = self.store._file
+        file._thread.submit(file._connection.execute, "PRAGMA max_page_count = 1").result()
 
     def add(self, key, data=b"turn", age=0, dropped=0):
-        old = self.read(key, None).head
+        old = next((head for head in self.page(key.tenant, "", 1000) if head.id == key.id), Head(key.id))
         head = Head(key.id, f"v{time.time_ns()}", old.turns + 1, dropped, active_at=time.time() - age)
         self.append(key, old.version, head, f"t{head.turns}", data)
 
@@ -115,7 +119,7 @@ def test_with_no_room_nothing_is_half_written(place):
     if place.valkey:
         place.valkey.client.config_set("maxmemory", 1)
     else:  # SQLite fails as it does on a full disk
-        store.store._thread.submit(store.store._connection.execute, "PRAGMA max_page_count = 1").result()
+        store.stop_growing()
     assert reason_of(store.add, KEY, bytes(500_000)) is Reason.STORE_FULL
     assert (store.read(KEY, None).head.turns, store.read(KEY, None).turns) == (1, [b"turn"])
     assert store.delete(KEY)

@@ -9,6 +9,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
 import yaml
 
 import vinotap
@@ -64,6 +65,9 @@ with Valkey(Path.home()) as valkey, vinotap.Client("127.0.0.1:50051", api_key="s
         raise AssertionError("a wrong key was taken")
     except vinotap.VinotapError as error:
         assert error.reason == "INVALID_API_KEY"  # noqa: PT017
+    for call in (lambda: client.embed("Hi"), lambda: list(client.transcribe(b"Hi"))):
+        with pytest.raises(vinotap.VinotapError, match="cannot"):  # the service's answer, and not Ray's UNIMPLEMENTED
+            call()
     replica = client.with_metadata({"x-vinotap-affinity": "one"})
     assert replica.generate_unary("Hi", model="second", max_tokens=1).model == "second"
     assert [one.pid for one in replica.unload_model("second")] == [0]

@@ -3,6 +3,7 @@
 import uuid
 import zlib
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -19,7 +20,7 @@ from tests.support.documents import (
     with_content,
 )
 from tests.support.pictures import NUMBER_QUESTION
-from tests.support.servers import is_gone, run_vinotap, wait_for
+from tests.support.servers import run_vinotap, wait_for
 from vinotap import document, user
 
 NOTE = pdf("The name of the ship is Marlin.")
@@ -30,12 +31,13 @@ def reads_a_note(server):
     return word in server.client.detokenize(server.client.tokenize([user(document(pdf(word), "low"))]))
 
 
-def readers(server):
-    def has_pdfium(process):
-        with suppress(psutil.Error):
-            return any("pdfium" in part.path for part in process.memory_maps())
-
-    return list(filter(has_pdfium, server.processes()))
+def of_readers(server, measure):
+    """A figure for each process that reads PDFs. One may end at any time."""
+    figures = []
+    for process in server.processes():
+        with suppress(psutil.Error, OSError):
+            figures += [measure(process)] if "pdfium" in Path(f"/proc/{process.pid}/maps").read_text() else []
+    return figures
 
 
 @pytest.mark.parametrize(
@@ -45,7 +47,7 @@ def readers(server):
         (lambda: NOTE[:-200], "INVALID_DOCUMENT", "cut off"),
         (lambda: b"", "INVALID_DOCUMENT", "empty"),
         (pdf_without_pages, "INVALID_DOCUMENT", "no pages"),
-        (unpacking_to_gigabytes, "INVALID_DOCUMENT", "memory"),
+        (unpacking_to_gigabytes, "INVALID_DOCUMENT", "1024 MiB of memory"),
         (lambda: pdf(*"a" * 101), "LIMIT_EXCEEDED", "--max-pages"),
         (lambda: pdf(*"a" * 100), "CONTEXT_LENGTH_EXCEEDED", "context"),
     ],
@@ -63,7 +65,7 @@ def test_a_page_of_enormous_size_is_read(vision_server):
 
     tokens = vision_server.client.tokenize([user(document(rewritten(NOTE, enlarge)))])
     assert "Marlin" in vision_server.client.detokenize(tokens)
-    assert max(process.memory_info().rss for process in readers(vision_server)) < 300e6
+    assert max(of_readers(vision_server, lambda process: process.memory_info().rss)) < 300e6
 
 
 @pytest.mark.parametrize("way", ["timeout", "budget"])
@@ -71,11 +73,12 @@ def test_rendering_stops_when_the_time_is_up(vision_server, way):
     words = b"BT /F1 12 Tf 72 720 Td (Slow) Tj ET\n"
     slow = with_content(zlib.compress(words + b"0 0 m 595 1 l 594 842 l f\n" * 200_000))  # minutes of drawing
     options = {"timeout": 3} if way == "timeout" else {"budget": {"deadline_ms": 3000}}
-    assert reads_a_note(vision_server)
-    [helper] = readers(vision_server)
+    # A chat that is too long has its file read and cached, but not rendered. So the time below goes to rendering.
+    too_long = error_of(vision_server.client.generate_unary, [user(document(slow), "a " * 9000)])
+    assert too_long.reason == "CONTEXT_LENGTH_EXCEEDED"
     error = error_of(vision_server.client.generate_unary, [user(document(slow))], **options)
     assert way == "timeout" or "its pages to be rendered" in error.message
-    wait_for(lambda: is_gone(helper), 10)
+    wait_for(lambda: max(of_readers(vision_server, lambda process: process.cpu_percent(0.3))) == 0, 10)
     assert reads_a_note(vision_server)
 
 

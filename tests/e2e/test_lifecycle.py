@@ -8,6 +8,7 @@ import socket
 
 import grpc
 import httpx
+import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -22,6 +23,24 @@ def grpc_health(server):
     with grpc.insecure_channel(server.target) as channel:
         reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
     return reply.ServingStatus.Name(reply.status)
+
+
+def test_health_is_red_while_no_helper_can_be_started(tiny_export):
+    with Server(tiny_export) as server:
+        service = psutil.Process(server.ready().client.status().pid)
+        with grpc.insecure_channel(server.target) as channel:  # it could not be opened later
+            watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), timeout=120)
+            assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
+            open_files = service.rlimit(psutil.RLIMIT_NOFILE)
+            service.rlimit(psutil.RLIMIT_NOFILE, (3, open_files[1]))
+            refusal = HttpApi(server).refusal("Hi", guided_regex="a+")
+            assert (refusal.status, refusal.code) == (429, "overloaded")
+            assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
+            wait_for(lambda: server.http.get("/health").status_code == 503)
+            service.rlimit(psutil.RLIMIT_NOFILE, open_files)
+            assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
+        body = {"prompt": "Hi", "guided_regex": "aa"}
+        assert server.ready().http.post("/v1/completions", json=body).json()["choices"][0]["text"] == "aa"
 
 
 def test_while_loading_health_says_so_and_ctrl_c_leaves_no_converter(tiny_checkpoint, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import socket
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 
 import grpc
@@ -110,6 +111,30 @@ def test_past_max_requests_callers_are_refused_at_once(cramped):
         assert server.health() == "ok"
         [replica] = server.http.get("/pool/status").json()["replicas"]
         assert replica["running"] + replica["waiting"] == 4
+
+
+def test_a_tenant_that_fills_the_queue_and_the_cache_does_not_shut_another_out(cramped_server):
+    request = generation_pb2.GenerateRequest(prompt=" b" * 100, max_tokens=4, **ENDLESS)
+    with ExitStack() as calls:
+        for _ in range(4):
+            next(calls.enter_context(closing(cramped_server.client.generate(" a" * 100, **ENDLESS))))
+        stub = generation_pb2_grpc.GenerationServiceStub(
+            calls.enter_context(grpc.insecure_channel(cramped_server.target))
+        )
+        assert cramped_server.metric("tenant_requests_active", tenant="(none)") == 4
+        *_, last = stub.Generate(request, metadata=[(vinotap.metadata.TENANT, "other")])
+        assert last.done.usage.completion_tokens == 4
+    cramped_server.assert_serving()
+
+
+def test_callers_with_one_deadline_all_get_tokens(text_server):
+    def tokens(index):
+        reply = text_server.client.generate_unary(f"Story {index}:", budget={"deadline_ms": 6000}, **ENDLESS)
+        return reply.usage.completion_tokens
+
+    with ThreadPoolExecutor(12) as pool:
+        assert all(pool.map(tokens, range(12)))
+    text_server.assert_serving()
 
 
 def test_a_silent_stream_sends_comments(cramped_server):

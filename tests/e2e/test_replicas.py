@@ -9,6 +9,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 
+import grpc
 import httpx
 import psutil
 import pytest
@@ -208,6 +209,16 @@ def test_a_reader_that_stalls_pauses_its_own_work_only_and_loses_nothing(tiny_ex
         assert server.client.generate_unary("Hi", max_tokens=1).usage.completion_tokens == 1
         assert server.load().waiting == 1
         assert sum(len(event.logprobs) for event in events) >= 3990  # but for end tokens
+
+
+def test_another_way_to_a_target_holds_for_a_name_too(monkeypatch):
+    dialled, dial = [], grpc.insecure_channel
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *arguments, **options: [(0, 0, 0, "", ("127.0.0.1", 0))])
+    monkeypatch.setattr(grpc, "insecure_channel", lambda to, options: dialled.append(to) or dial(to, options))
+    with vinotap.Client("replica.test:7", via={"replica.test:7": "unix:absent"}) as client:
+        client._pool.resolve()
+        client._pool.replicas()
+    assert set(dialled) == {"unix:absent"}
 
 
 def test_a_name_stands_for_all_its_addresses(monkeypatch):

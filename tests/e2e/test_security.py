@@ -186,7 +186,8 @@ def test_on_loopback_only_local_host_names_are_taken(guarded, host, status):
 
 def test_a_bad_key_is_not_shown_and_an_open_port_gets_a_warning(caplog):
     result = run_vinotap("serve", "--api-key", "ann:two words")
-    assert result.stderr == "vinotap: --api-key must be TENANT:KEY or KEY, in ASCII with no spaces.\n"
+    assert result.stderr.startswith("vinotap: --api-key must be TENANT:KEY or KEY, in ASCII with no spaces;")
+    assert "two" not in result.stderr
     everywhere = Settings(network=Network(host="0.0.0.0"))
     for settings in Settings(), replace(everywhere, security=Security(api_key=("key",))), everywhere:
         read_keys(settings, 8000)

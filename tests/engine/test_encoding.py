@@ -26,9 +26,9 @@ class Runner:
         return np.array([[np.nan if one == NOT_FINITE else one] for one in firsts], np.float32)
 
 
-def job_of(*lengths, first=0, priority=0):
+def job_of(*lengths, first=0, priority=0, tenant=""):
     texts = [Text(np.full(length, first + index, np.int32)) for index, length in enumerate(lengths)]
-    return EncodeJob(texts, priority=priority)
+    return EncodeJob(texts, priority=priority, tenant=tenant)
 
 
 def started(runner, *jobs, step_tokens=64):
@@ -114,3 +114,10 @@ def test_a_paused_job_gets_no_steps():
     assert ended(run(engine)) == [other]
     engine.set_paused(paused, False)
     assert ended(run(engine)) == [paused]
+
+
+def test_a_tenant_waits_for_one_of_anothers_requests_and_not_for_all():
+    engine = started(Runner(chunk_tokens=64), *(job_of(*[64] * 4, tenant="hog") for _ in range(20)))
+    engine.step()
+    engine.submit(short := job_of(64, 64, tenant="other"))
+    assert ended([update for _ in range(3) for update in engine.step()]) == [short]

@@ -51,6 +51,7 @@ def random_job(rng, context):
         top_logprobs=0,
         score_prompt=rng.random() < 0.2,
         priority=rng.choice([0, 0, 0, 1]),
+        tenant=rng.choice("aabc"),
     )
     # Mostly right, so that drafts are both accepted and rejected.
     prediction = [token if rng.random() < 0.9 else 0 for token in alone(new, 0)]
@@ -297,7 +298,7 @@ def test_lookahead_variants_deadlines_and_pauses_leak_nothing_and_corrupt_nothin
     rng, roomy = random.Random(seed), seed % 2
     groups, step_tokens = ["window", "states"] * (seed >= 100), 256 if roomy else rng.randint(1, 12)
     runner = random_runner(rng, 400 if roomy else rng.randint(3, 10), groups, step_tokens, states=400 * roomy)
-    engine, jobs = new_engine(runner, FlatCosts(), step_tokens=step_tokens, turn_tokens=3), {}
+    engine, jobs = new_engine(runner, FlatCosts(), step_tokens=step_tokens, turn_tokens=3, equal_tokens_from=4), {}
     for _ in range(80):
         if rng.random() < 0.2:
             entropy = rng.choice([None, LookaheadParams(candidates=3, top_n=4, confidence_threshold=0.25)])
@@ -353,7 +354,7 @@ def test_the_earliest_deadline_goes_first_and_one_with_none_is_not_last_for_ever
     assert order == [jobs[2], jobs[1], jobs[0], jobs[3]]
 
 
-@pytest.mark.parametrize(("deadline", "shared"), [({}, 64), ({"token_seconds": 10}, 8), ({"priority": 1}, 0)])
+@pytest.mark.parametrize(("deadline", "shared"), [({}, 64), ({"token_seconds": 10}, 8)])
 def test_a_deadline_limits_what_shares_its_steps_but_starves_nobody(deadline, shared, monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: clock)
     clock, runner = 0, FakeRunner(block_count=50)

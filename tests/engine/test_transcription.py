@@ -58,8 +58,8 @@ class Scripted:
         return logits
 
 
-def window(prompt=(), language="", translate=False, temperature=0):
-    return WindowJob(np.zeros(1, np.int16), language, list(prompt), translate, temperature)
+def window(prompt=(), language="", translate=False, temperature=0, tenant=""):
+    return WindowJob(np.zeros(1, np.int16), language, list(prompt), translate, temperature, tenant=tenant)
 
 
 def results(runner, *jobs):
@@ -150,3 +150,8 @@ def test_a_window_is_cut_in_its_last_clear_pause(pauses, cut):
 def test_a_segments_times_leave_out_the_pauses_at_its_ends(said, kept):
     [span] = trimmed([Span(said[0] * RATE, said[1] * RATE, [1])], noise_with_pauses((0, 5), (8, 12)))
     assert (span.start / RATE, span.end / RATE) == kept
+
+
+def test_tenants_take_turns_by_the_window():
+    jobs = [window(language=code, tenant=code) for code in ("en", "en", "en", "de", "de")]
+    assert [heard.language for heard in results(Scripted(*[GOOD] * 5), *jobs)] == ["en", "de", "en", "de", "en"]

@@ -5,17 +5,20 @@ import threading
 from contextlib import ExitStack, contextmanager
 
 import httpx
-import uvicorn
 
 from tests.client.standins import StandIns
 from tests.support.servers import wait_for
 from vinotap_gateway.app import create_app
 from vinotap_gateway.options import GatewayOptions
+from vinotap_gateway.server.connections import PortLimits
+from vinotap_gateway.server.listening import BoundedServer
 
 OPTIONS = {
     "cors_origin": (),
     "keep_alive": 15,
+    "max_connections": 1024,
     "max_request_mb": 8,
+    "max_reply_mb": 64,
     "max_text_mb": 1,
     "max_buffered_mb": 64,
     "max_json_depth": 16,
@@ -49,9 +52,10 @@ class Keys:
 
 
 @contextmanager
-def _gateway(services, keys):
-    app = create_app(GatewayOptions(target=tuple(one.target for one in services), **OPTIONS), Keys(keys))
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, loop="asyncio", timeout_graceful_shutdown=1))
+def _gateway(services, keys, header_timeout=10, tls=None, **changes):
+    options = GatewayOptions(**{"target": tuple(one.target for one in services), **OPTIONS, **changes})
+    limits = PortLimits(options.max_connections, header_timeout, options.progress_timeout)
+    server = BoundedServer(create_app(options, Keys(keys)), limits, timeout_graceful_shutdown=1, **tls or {})
     listener = socket.create_server(("127.0.0.1", 0))
     (thread := threading.Thread(target=server.run, args=([listener],))).start()
     try:
@@ -70,5 +74,5 @@ class Rig(ExitStack):
         super().__init__()
         self.serve = self.enter_context(StandIns())
 
-    def gateway(self, keys=()):
-        return self.enter_context(_gateway(self.serve, keys))
+    def gateway(self, keys=(), **changes):
+        return self.enter_context(_gateway(self.serve, keys, **changes))

@@ -163,6 +163,11 @@ def test_data_uris(uri):
     assert fetch(uri) == [DATA]
 
 
+@pytest.mark.parametrize("start", ["", "a", "ab"])
+def test_a_long_quoted_uri_is_read_in_pieces_that_split_no_escape(start):
+    assert fetch(f"data:,{start}{'%00' * 20_000}") == [start.encode() + bytes(20_000)]
+
+
 @pytest.mark.parametrize("uri", ["data:image/png;base64", "data:image/png;base64,no!t", "data:;base64,é"])
 def test_broken_data_uris(uri):
     with pytest.raises(RequestError, match="picture 0 is not a valid data URI"):

@@ -14,15 +14,16 @@ import psutil
 import pytest
 
 from tests.support import models
-from tests.support.hub import mock_hub
+from tests.support.hub import COMMIT, mock_hub
 from tests.support.servers import VINOTAP, environment, free_port, is_gone, run_vinotap, wait_for
 from vinotap_service import progress, resources
 from vinotap_service.config.schema import ModelOptions, ModelSettings
 from vinotap_service.errors import StartupError
 from vinotap_service.host.fetching import fetch
 from vinotap_service.models.runtime.compiler import Compiler
-from vinotap_service.models.store import catalog
+from vinotap_service.models.store import catalog, conversion
 from vinotap_service.models.store.entries import build_once
+from vinotap_service.models.store.preparation import prepare
 
 
 @pytest.fixture
@@ -47,6 +48,19 @@ def test_ready_ir_from_the_hub_needs_the_hub_only_once(hub, tmp_path):
     shutil.rmtree(tmp_path / "hub")
     assert run_vinotap("prepare", "test/model", **hub.variables).stdout == first.stdout
     assert hub.seen == []
+
+
+def test_a_mirror_that_lists_a_model_by_its_branch_alone_gives_the_weights(hub, tmp_path):
+    hub.is_mirror = True
+    weights = prepare(ModelOptions("test/model", tmp_path / "cache")).path / "openvino_model.bin"
+    assert weights.read_bytes() == (hub.folder / weights.name).read_bytes()
+
+
+def test_all_files_are_of_one_commit_though_the_branch_moves(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(conversion, "require_servable", lambda *_: setattr(hub, "head", "b" * 40))
+    weights = prepare(ModelOptions("test/model", tmp_path / "cache")).path / "openvino_model.bin"
+    [first] = tmp_path.glob(f"hub/hub/*/snapshots/{COMMIT}/{weights.name}")
+    assert weights.samefile(first)
 
 
 @pytest.mark.parametrize(

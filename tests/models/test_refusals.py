@@ -104,6 +104,13 @@ def test_a_file_that_is_cut_off_on_the_hub_is_named(forms, tmp_path, refused, fo
         refused("test/model", f"{name} of test/model is cut off")
 
 
+def test_a_hub_that_fails_before_the_weights_is_not_blamed_on_the_model(forms, tmp_path, refused, monkeypatch):
+    with mock_hub(forms["checkpoint"], tmp_path) as hub:
+        monkeypatch.setattr(conversion, "require_servable", lambda *_: setattr(hub, "down", True))
+        for _ in ("the hub fails midway", "it is down from the start"):
+            refused("test/model", "Cannot download the weights of test/model; check the network")
+
+
 def test_a_shard_that_the_hub_lacks_spares_the_download_of_the_others(forms, tmp_path, refused):
     with mock_hub(shutil.copytree(forms["sharded"], tmp_path / "model"), tmp_path) as hub:
         (hub.folder / SHARD).unlink()

@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import re
+from contextlib import closing
 from functools import partial
 from operator import methodcaller
 
@@ -10,8 +11,12 @@ import psutil
 import pytest
 
 from tests.support.servers import is_gone, wait_for
+from tests.support.speech import silence, sound_file
 from vinotap_service.errors import Reason, RequestError
+from vinotap_service.processes import helpers
+from vinotap_service.processes.forkserver import ForkServer
 from vinotap_service.processes.helpers import HelperPool, Remote
+from vinotap_service.tasks.transcribe.recording import Recording
 
 PID = methodcaller("getpid")
 ENDLESS = methodcaller("match", "a" * 99)  # it holds the GIL
@@ -44,9 +49,9 @@ async def test_work_is_killed_when_its_caller_leaves_and_holds_up_no_other(syste
     work.cancel()
 
 
-@with_pool(timeout=3)
+@with_pool(timeout=0.5)
 async def test_work_is_killed_when_its_time_is_up(system, pattern, helper):
-    with pytest.raises(RequestError, match=r"Working took longer than 3 s \(--prepare-timeout\)"):
+    with pytest.raises(RequestError, match=r"Working took longer than 0\.5 s \(--prepare-timeout\)"):
         await pattern.call(ENDLESS)
 
 
@@ -80,3 +85,43 @@ async def test_an_object_that_is_closed_during_its_first_job_is_not_kept(system,
     pattern.close()
     assert await work == [""]
     system.close()
+
+
+@with_pool(timeout=0.5)
+async def test_time_without_the_cpu_counts_only_towards_a_far_longer_limit(system, pattern, helper):
+    assert await system.call(methodcaller("system", "sleep 0.7")) == 0
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(helpers, "_PATIENCE", 0.1)
+        with pytest.raises(RequestError, match="took longer"):
+            await system.call(methodcaller("system", "sleep 0.7"))
+
+
+@with_pool()
+async def test_an_object_that_is_closed_during_a_fork_is_not_kept(system, pattern, helper):
+    ask = ForkServer.ask
+
+    async def ask_and_close(server, question):
+        answer = await ask(server, question)
+        if type(question).__name__ == "_Fork":
+            system.close()
+        return answer
+
+    server = helper.parent()
+    helper.kill()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ForkServer, "ask", ask_and_close)
+        assert await pattern.call(methodcaller("findall", "b")) == [""]
+    pattern.close()
+    await asyncio.to_thread(wait_for, lambda: is_gone(server))
+
+
+def test_the_fork_server_gets_no_recording():
+    async def run():
+        pool = HelperPool("Decoding", 60, has_state=True)
+        with closing(Recording(sound_file(silence(1)), "audio", 1, pool)) as recording:
+            assert len(await recording.peek(100)) == 100
+            assert not pool._server.keys
+            server = psutil.Process(pool._server.child.pid)
+        await asyncio.to_thread(wait_for, lambda: is_gone(server))
+
+    asyncio.run(run())

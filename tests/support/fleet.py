@@ -3,6 +3,7 @@
 import os
 import signal
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 import pytest
@@ -40,5 +41,11 @@ def assert_a_proxy_serves(client):
             return turn()
 
     assert [done.usage.cached_tokens > 0 for done in (turn(), turn(), turn(), turn())] == [False, True, True, True]
-    os.kill(pid, signal.SIGKILL)
+    # The proxy does not send on a request whose replica dies: on the other one, this would run until its deadline.
+    with ThreadPoolExecutor(1) as pool:
+        [once] = client.replicas()  # a client that does not try again itself
+        running = pool.submit(once.generate_unary, "Once", ignore_eos=True, n=8, affinity=name, timeout=60)
+        wait_for(lambda: (status := status_at(client, name)).pid == pid and status.load.running)
+        os.kill(pid, signal.SIGKILL)
+    assert running.exception().reason == "UNAVAILABLE"
     assert wait_for(turn_if_possible).turn.number == 5

@@ -30,18 +30,22 @@ class Hub(Handler):
             self.reply(404, X_Error_Code="RepoNotFound")
         elif path.endswith("/revision/absent"):
             self.reply(404, X_Error_Code="RevisionNotFound")
+        elif self.server.is_mirror and path.endswith(f"/revision/{COMMIT}"):
+            self.reply(404)
         elif "/tree/" in path:
             tree = [{"type": "file", "path": name, "size": size, "oid": name} for name, size in sizes.items()]
             self.reply(200, json.dumps(tree).encode())
         elif path.startswith("/api/"):
             siblings = [{"rfilename": name, "size": size} for name, size in sizes.items()]
-            info = {"id": "test/model", "sha": COMMIT, "siblings": siblings, **self.server.info}
+            commit = COMMIT if path.endswith(COMMIT) else self.server.head
+            info = {"id": "test/model", "sha": commit, "siblings": siblings, **self.server.info}
             self.reply(200, json.dumps(info).encode())
         else:
-            data = files[path.partition(f"/resolve/{COMMIT}/")[2]].read_bytes()
+            commit, _, name = path.partition("/resolve/")[2].partition("/")
+            data = files[name].read_bytes()
             is_large = path.endswith((".bin", ".safetensors", ".gguf"))
             tag = hashlib.sha256(data) if is_large else hashlib.sha1(b"blob %d\0" % len(data) + data)
-            self.reply(200, data, ETag=tag.hexdigest(), X_Repo_Commit=COMMIT, **self.server.extra)
+            self.reply(200, data, ETag=tag.hexdigest(), X_Repo_Commit=commit, **self.server.extra)
 
     do_HEAD = do_GET
 
@@ -52,6 +56,7 @@ def mock_hub(folder, scratch):
     with http_server(Hub) as server, pytest.MonkeyPatch.context() as patch:
         endpoint = f"http://127.0.0.1:{server.server_port}"
         server.folder, server.extra, server.sizes, server.info, server.down = folder, {}, {}, {}, False
+        server.head, server.is_mirror = COMMIT, False  # a mirror lists a model by its branch alone
         server.variables = {
             "HF_ENDPOINT": endpoint,
             "HF_HOME": scratch / "hub",

@@ -20,6 +20,7 @@ from vinotap_gateway.app import create_app
 from vinotap_service.cli.gateway import gateway_options
 from vinotap_service.cli.main import parse
 from vinotap_service.config.sources import read_settings
+from vinotap_service.conversations.sqlite import SqliteStore
 from vinotap_service.host.loader import Loader
 from vinotap_service.host.service import Service
 from vinotap_service.keys import Keys
@@ -59,8 +60,18 @@ class LocalService(Probes):
     def http(self):
         return httpx.Client(base_url="http://127.0.0.1", transport=_AppTransport(_run(self._start_gateway())))
 
+    @property
+    def grpc_target(self):
+        """For calls through real gRPC, and so through the guard."""
+        assert self.http  # which starts the gRPC server
+        return self._target
+
     async def _start(self):
-        self._service = Service(self._settings, Keys(()), _ThreadLoader(self._settings, Helpers()))
+        keys = Keys(self._settings.security.api_key, self._settings.security.api_key_file)
+        self._service = Service(self._settings, keys, _ThreadLoader(self._settings, Helpers()))
+        if isinstance(store := self._service.store, SqliteStore):
+            # A real service's exit ends this thread. Here a sweep could go on writing while the folder is removed.
+            self._exits.push_async_callback(asyncio.to_thread, store._file._thread.shutdown)
         self._exits.push_async_callback(self._service.stop)
         self.client = self._exits.enter_context(_DirectClient(self._target, self._service))
         await self._service.start()

@@ -17,6 +17,7 @@ from vinotap_service.engine.core import Engine
 from vinotap_service.engine.guide import Guide
 from vinotap_service.engine.job import Failed
 from vinotap_service.engine.scheduler import SchedulerConfig
+from vinotap_service.keys import Keys
 from vinotap_service.media.addresses import AddressPolicy
 from vinotap_service.media.fetching import Fetcher
 from vinotap_service.models.loading import load_model
@@ -25,6 +26,7 @@ from vinotap_service.models.runtime.kernels.library import Library
 from vinotap_service.models.store.files import ModelFiles, read_tokenizer
 from vinotap_service.models.store.folder import SMALL_FILES
 from vinotap_service.processes.helpers import Helpers
+from vinotap_service.tasks.accounts import Accounts
 from vinotap_service.tasks.generate.fit import fit
 from vinotap_service.tasks.generate.prepare import prepare
 from vinotap_service.tasks.generate.resolve import resolve
@@ -81,7 +83,7 @@ class Stages:
         self.processor = Processor(files, loaded.facts, settings, Limits(), Helpers(), expand)
         client = SimpleNamespace(costs=CostModel())
         fetcher = Fetcher(AddressPolicy(), Limits())
-        parts = ModelParts(settings, Limits(), files, loaded.facts, Helpers(), client, Metrics(dict))
+        parts = ModelParts(settings, Limits(), files, loaded.facts, Helpers(), client, new_metrics())
         self.model = ServedModel(parts, self.processor, fetcher)
         self.card = self.model.card
         self.engine = worker.new_engine(loaded, settings.serving)
@@ -101,6 +103,10 @@ class Stages:
             matcher = self.processor.grammars.build().matcher(guidance.grammar) if guidance.grammar else None
             return Guide(matcher, guidance.thought, self.processor.vocabulary.token_bytes, job.end_tokens)
         return None
+
+
+def new_metrics():
+    return Metrics(dict, Accounts(Keys(), Limits()))
 
 
 def new_engine(runner, costs=None, draft=None, **budget):

@@ -87,7 +87,7 @@ class Probes:
 
 
 class Server(Probes):
-    def __init__(self, *arguments, command="serve", executable=VINOTAP, cwd=None, stderr=None, **changes):
+    def __init__(self, *arguments, command="serve", executable=VINOTAP, cwd=None, stderr=None, key=None, **changes):
         assert not os.environ.get("NO_SERVERS"), "`make check` starts no server: use LocalService, or move to tests/e2e"
         self.grpc_port, self.http_port = free_port(span=3), free_port()
         self.target = f"127.0.0.1:{self.grpc_port}"
@@ -104,8 +104,10 @@ class Server(Probes):
             stderr=stderr or self._log,
             start_new_session=True,
         )
-        self.client = vinotap.Client(self.target)
-        self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
+        self.client = vinotap.Client(self.target, api_key=key)
+        self.http = httpx.Client(
+            base_url=self.url, timeout=300, trust_env=False, headers={"authorization": f"Bearer {key}"} if key else {}
+        )
 
     @property
     def log(self):
@@ -130,6 +132,9 @@ class Server(Probes):
     def processes(self):
         parent = psutil.Process(self.process.pid)
         return [parent, *parent.children(recursive=True)]
+
+    def lasting_processes(self):
+        return [process for process in self.processes() if "helper" not in " ".join(process.cmdline()[2:])]
 
     def assert_serving(self):
         super().assert_serving()

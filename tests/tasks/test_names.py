@@ -2,16 +2,16 @@
 
 import pytest
 
+from tests.support.models import new_metrics
 from vinotap_service.config.sources import read_settings
 from vinotap_service.errors import Reason, RequestError
 from vinotap_service.host.registry import Host
-from vinotap_service.tasks.metrics import Metrics
 
 HUB, QUANT, FILE = "unsloth/X-GGUF", "unsloth/X-GGUF:Q4_K_M", "./models/x.Q8_0.gguf"
 
 
 def finder(*models, **flags):
-    host = Host(read_settings("serve", flags, models), Metrics(dict), None)
+    host = Host(read_settings("serve", flags, models), new_metrics(), None)
 
     def find(name):
         model, suffix = host.find(name)

@@ -19,7 +19,8 @@ BRIEF = {"max_tokens": 16, "temperature": 0}
 @pytest.fixture(scope="module")
 def service():
     # With one place, a chat that held its own while it was transcribed would be refused.
-    with LocalService(TEXT_MODEL, SPEECH_MODEL, "--max-requests", 1, "--allow-image-host", "127.0.0.1") as service:
+    one_place = "--max-requests", 1, "--tenant-requests", 1
+    with LocalService(TEXT_MODEL, SPEECH_MODEL, *one_place, "--allow-image-host", "127.0.0.1") as service:
         yield service
 
 
@@ -95,3 +96,9 @@ def test_nothing_is_transcribed_for_an_unknown_model(service, transcriptions):
 def test_without_a_speech_model_the_error_says_what_to_serve(text_service):
     error = error_of(text_service.client.generate_unary, [user(audio(spoken()))])
     assert (error.reason, error.field, "whisper" in error.message) == ("UNSUPPORTED", "messages[0].content[0]", True)
+
+
+def test_a_chat_with_a_recording_is_one_request_of_its_tenant(service):
+    before = service.metric("tenant_requests_total")
+    service.client.generate_unary([user(audio(sound_file(silence(1))))], max_tokens=1)
+    assert service.metric("tenant_requests_total") == before + 1

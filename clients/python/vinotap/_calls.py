@@ -144,14 +144,19 @@ class Connection:
         api_key: str | None = None,
         credentials: grpc.ChannelCredentials | None = None,
         grpc_options: Mapping[str, Any] | None = None,
+        via: Mapping[str, str] | None = None,
     ) -> None:
+        """`via` gives another way to reach a target, such as a Unix socket."""
         targets = [one.strip() for one in (target.split(",") if isinstance(target, str) else target)]
         if not (targets and all(targets)):
             raise ValueError("A target must be HOST:PORT, or several of them.")
 
         def connect(address: str, name: str | None) -> Any:
             authority = {"grpc.default_authority": name} if name else {}
-            options = list({**_CHANNEL_OPTIONS, **authority, **(grpc_options or {})}.items())
+            address = (via or {}).get(name or address, address)
+            # On a Unix socket, a ping to a service that has just closed fails the replies that are not read yet.
+            local = {"grpc.http2.bdp_probe": 0} if address.startswith("unix:") else {}
+            options = list({**_CHANNEL_OPTIONS, **authority, **local, **(grpc_options or {})}.items())
             if credentials:
                 return self._channels.secure_channel(address, credentials, options)
             return self._channels.insecure_channel(address, options)

@@ -3,6 +3,7 @@
 import hashlib
 import ipaddress
 import math
+import re
 import socket
 import threading
 import time
@@ -50,6 +51,10 @@ _BEST_STATE_FIRST = (
 )
 # Errors that concern one model, while the replica's other models serve on.
 _MODEL_FAULTS = ("MODEL_FAILED", "MODEL_LOADING")
+_MOST_RUNS = 2  # a request may itself be what kills its replica, and must not get to kill them all
+_NOT_RUN = "The request was not run."  # how the service ends a MODEL_FAILED that only refuses
+# gRPC's words for a call that found no connection, and a proxy's status when it has no replica to send it to.
+_NEVER_SENT = re.compile("failed to connect to all|resolution failed|errors resolving|header with status: 503")
 
 
 class Replica:
@@ -189,7 +194,16 @@ class Attempt:
         if self.streamed or not (is_lost or has_moved or error.reason == "OVERLOADED"):
             raise error from None
         self.errors.append(error)
+        if sum(map(_may_have_run, self.errors)) >= _MOST_RUNS:
+            raise error from None
         return True
+
+
+def _may_have_run(error: VinotapError) -> bool:
+    """Whether the request may have been running when its replica, or its model's worker, died."""
+    if error.reason == "UNAVAILABLE":
+        return not _NEVER_SENT.search(error.message)
+    return error.reason in ("MODEL_FAILED", "INCOMPLETE_STREAM") and not error.message.endswith(_NOT_RUN)
 
 
 def _hash(key: str, address: str) -> bytes:

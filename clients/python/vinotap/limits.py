@@ -13,7 +13,9 @@ from vinotap.v1.generation_pb2 import GenerateRequest, TokenizeRequest
 MIB = 1024 * 1024
 
 _FIELD_WEIGHT = 10  # against a token id
-_VARINT, _FIXED_64, _DELIMITED = 0, 1, 2
+_BIAS, _BIAS_WEIGHT = "vinotap.v1.GenerateRequest.logit_bias", 2  # so that a whole vocabulary fits
+_VARINT, _DELIMITED = 0, 2
+_FIXED_BYTES = {1: 8, 5: 4}  # by wire type. The others are groups, which proto3 does not have
 _FILE_URLS = ("vinotap.v1.Image.url", "vinotap.v1.Document.url", "vinotap.v1.Audio.url")  # a data URI is not text
 
 
@@ -80,14 +82,17 @@ def _measure(payload: bytes, root: Descriptor, most_values: int) -> tuple[int, i
             if tag & 7 == _VARINT:
                 _, at = _varint(payload, at)
             elif tag & 7 != _DELIMITED:
-                at += 8 if tag & 7 == _FIXED_64 else 4
+                if tag & 7 not in _FIXED_BYTES or (at := at + _FIXED_BYTES[tag & 7]) > end:
+                    raise DecodeError
             else:
                 length, start = _varint(payload, at)
                 if (at := start + length) > end:
                     raise DecodeError
                 if not (field := descriptor.fields_by_number.get(tag >> 3)):
                     continue
-                if field.message_type:
+                if field.full_name == _BIAS:
+                    values += _BIAS_WEIGHT - _FIELD_WEIGHT
+                elif field.message_type:
                     unread.append((start, at, field.message_type))
                 elif field.type == FieldDescriptor.TYPE_INT32:  # packed, with up to 3 bytes to a token
                     values += length // 3
@@ -98,8 +103,8 @@ def _measure(payload: bytes, root: Descriptor, most_values: int) -> tuple[int, i
 
 def _varint(payload: bytes, at: int) -> tuple[int, int]:
     value = 0
-    for index in range(10):
-        value |= (payload[at + index] & 0x7F) << 7 * index
-        if payload[at + index] < 0x80:
+    for index, byte in enumerate(payload[at : at + 10]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
             return value, at + index + 1
     raise DecodeError

@@ -51,7 +51,10 @@ class GuardAccess:
         authorization = (dialect := dialect_of(scope)).key_of(request)
         if authorization.isascii() and authorization.isprintable() and 0 < len(authorization) < 1024:
             request.state.metadata["authorization"] = authorization
-        if tenant := self._keys.tenant_of(authorization):  # stated for a service that has no keys of its own
+        request.state.tenant = tenant = self._keys.tenant_of(authorization)
+        if connection := scope["state"].get("connection"):
+            connection.claim(tenant)
+        if tenant:  # stated for a service that has no keys of its own
             request.state.metadata[TENANT] = tenant
             request.state.metadata |= {OPERATOR: "true"} if self._keys.is_operator(authorization) else {}
         if tenant is not None or is_open(scope["path"]):

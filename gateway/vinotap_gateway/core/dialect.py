@@ -45,6 +45,6 @@ def error_response(scope: Scope, cause: Exception) -> JSONResponse:
         asked = f"{scope.get('method', 'GET')[:20]} {quote(scope['path'], safe='/:')[:200]}"
         error = ApiError(error.status, error.code, f"{cause.detail}: {asked}. /docs lists the routes.")
     headers = dict(cause.headers or {}) if isinstance(cause, HTTPException) else {}
-    headers |= {"Retry-After": str(math.ceil(error.retry_after))} if error.retry_after else {}
+    headers |= {} if error.retry_after is None else {"Retry-After": str(max(math.ceil(error.retry_after), 1))}
     headers |= {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
     return JSONResponse(dialect_of(scope).error_body(error), error.status, headers)

@@ -1,6 +1,7 @@
 """The parts of a request that several dialects share."""
 
 import json
+from itertools import chain
 from typing import Annotated, Any, Literal
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
@@ -8,12 +9,14 @@ from google.protobuf.struct_pb2 import Struct
 from pydantic import AfterValidator, BeforeValidator, Field
 
 import vinotap
-from vinotap import messages
+from vinotap import limits, messages
 from vinotap.v1.generation_pb2 import GenerateRequest, GenerateUnaryRequest, ReasoningEffort
 from vinotap.v1.message_pb2 import Tool
 from vinotap_gateway.core import hints
+from vinotap_gateway.core.accounts import ACCOUNT
 from vinotap_gateway.core.bodies import Body
 from vinotap_gateway.core.errors import ApiError
+from vinotap_gateway.options import GatewayOptions
 
 INT32_MAX = 2**31 - 1
 
@@ -31,6 +34,7 @@ _SCALARS: dict[int, Any] = {
     FieldDescriptor.TYPE_BOOL: bool,
     FieldDescriptor.TYPE_STRING: str,
 }
+_STRUCT_WEIGHT = 20  # for --max-values: each value of a Struct is two protobuf fields or more
 
 
 def _original_as_high(detail: Any) -> Any:
@@ -66,6 +70,8 @@ def scalar_fields(message: Descriptor, but: set[str]) -> dict[str, Any]:
 
 
 def as_template_kwargs(variables: dict[str, Any]) -> Struct:
+    if account := ACCOUNT.get(None):
+        _require_few(variables, account.options)
     struct = Struct()
     try:
         struct.update(variables)
@@ -77,6 +83,16 @@ def as_template_kwargs(variables: dict[str, Any]) -> Struct:
         message = "chat_template_kwargs is nested too deeply, or holds a number that is too large."
         raise ApiError(400, "invalid_value", message, "chat_template_kwargs") from None
     return struct
+
+
+def _require_few(variables: dict[str, Any], options: GatewayOptions) -> None:
+    """Refuses before the slow conversion what `vinotap.limits` would refuse after it."""
+    level, values = list(variables.values()), 0
+    while level:
+        if (values := values + _STRUCT_WEIGHT * len(level)) > options.max_values:
+            raise limits.too_many_values(options)
+        parents = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
+        level = list(chain.from_iterable(parents))
 
 
 def effort_of(effort: Effort | None) -> ReasoningEffort.ValueType:

@@ -1,6 +1,5 @@
 """Reads multipart forms into pydantic models and on into protobuf requests."""
 
-import asyncio
 from collections.abc import Callable
 from typing import Any, get_origin
 
@@ -9,7 +8,9 @@ from python_multipart import FormParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import Field, File, parse_options_header
 
+from vinotap.fairness import checkpoint
 from vinotap_gateway.core.access import origin_refusal
+from vinotap_gateway.core.accounts import offload
 from vinotap_gateway.core.bodies import Model, Proto, require_limits, take_body, validated
 from vinotap_gateway.core.context import options_of
 from vinotap_gateway.core.errors import ApiError
@@ -17,6 +18,7 @@ from vinotap_gateway.core.errors import ApiError
 MULTIPART = "multipart/form-data"
 
 _MOST_PARTS = 256  # parsing a part costs far more than its bytes
+_SLICE_BYTES = 64 * 1024
 
 
 async def read_form(request: Request, model: type[Model], to_proto: Callable[[Model], Proto]) -> tuple[Model, Proto]:
@@ -34,7 +36,7 @@ async def read_form(request: Request, model: type[Model], to_proto: Callable[[Mo
         require_limits(message, options)
         return body, message
 
-    return await asyncio.to_thread(work)
+    return await offload(work)
 
 
 def _parts(data: bytes, boundary: bytes | None) -> list[Field | File]:
@@ -49,7 +51,9 @@ def _parts(data: bytes, boundary: bytes | None) -> list[Field | File]:
     try:
         in_memory = {"MAX_MEMORY_FILE_SIZE": len(data)}
         parser = FormParser(MULTIPART, keep, keep, lambda: ends.append(True), boundary, config=in_memory)
-        parser.write(data)
+        for start in range(0, len(data), _SLICE_BYTES):
+            checkpoint()
+            parser.write(data[start : start + _SLICE_BYTES])
         parser.finalize()
     except FormParserError as error:
         raise ApiError(400, "invalid_form", f"The body is not a valid form: {str(error)[:200]}.") from None

@@ -1,13 +1,11 @@
 """The parts of a reply that several dialects share."""
 
-import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from google.protobuf.message import Message
-from pydantic_core import to_json
-from starlette.responses import Response
 
 from vinotap import names
+from vinotap.fairness import checkpoint
 from vinotap.v1 import generation_pb2 as pb
 from vinotap.v1.budget_pb2 import Lever
 from vinotap.v1.embedding_pb2 import EmbedResponse
@@ -59,12 +57,11 @@ def cut_inputs(answer: EmbedResponse) -> list[int]:
     return [index for index, one in enumerate(answer.embeddings) if one.truncated]
 
 
-async def large_reply(body: Json) -> Response:
-    """Writes JSON in a thread. Give a long list as a generator: between its items, other requests get the GIL."""
-    return Response(await asyncio.to_thread(to_json, body, inf_nan_mode="null"), media_type="application/json")
-
-
 def token_logprobs(logprobs: Sequence[pb.TokenLogprob]) -> list[Json]:
+    return list(each_token_logprob(logprobs))
+
+
+def each_token_logprob(logprobs: Sequence[pb.TokenLogprob]) -> Iterator[Json]:
     def scored(token: pb.ScoredToken) -> Json:
         return {"token": token.piece, "logprob": token.logprob, "bytes": list(token.data)}
 
@@ -72,10 +69,11 @@ def token_logprobs(logprobs: Sequence[pb.TokenLogprob]) -> list[Json]:
         trace = {"future_entropy": lookahead} if (lookahead := lookahead_of(one)) else {}
         return {**scored(one.token), "top_logprobs": [scored(top) for top in one.top], **trace}
 
-    return list(map(entry, logprobs))
+    return map(entry, logprobs)
 
 
 def lookahead_of(logprob: pb.TokenLogprob) -> Json | None:
+    checkpoint()
     candidates = [
         {"token": one.piece, "p": one.probability, "entropy": one.entropy or None, "score": one.score}
         for one in logprob.lookahead.candidates

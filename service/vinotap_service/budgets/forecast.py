@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from vinotap_service.budgets.costs import CostModel
 from vinotap_service.engine.job import Job
-from vinotap_service.engine.pacing import PROMPT_PATIENCE, Span
+from vinotap_service.engine.pacing import PROMPT_PATIENCE, Span, can_wait
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,15 +39,27 @@ class Forecast:
 
 
 def forecast(own: list[Work], others: list[Work], costs: CostModel, step_tokens: int) -> Forecast:
+    """Other tenants, however much they have queued, leave it an equal share of the time."""
+    whole, tenant = _in_one_queue(own, others, costs, step_tokens), own[0].job.tenant
+    if (tenants := len({tenant, *(work.job.tenant for work in others)})) == 1:
+        return whole
+    apart = _in_one_queue(own, [work for work in others if work.job.tenant == tenant], costs, step_tokens)
+    times = ((getattr(whole, name), getattr(apart, name)) for name in ("first_token", "per_token", "total"))
+    first_token, per_token, total = (min(together, tenants * alone) for together, alone in times)
+    return Forecast(first_token, per_token, total, whole.machine)
+
+
+def _in_one_queue(own: list[Work], others: list[Work], costs: CostModel, step_tokens: int) -> Forecast:
     def prefill(work: Work) -> float:
         length = max(len(work.job.prompt.tokens) - work.computed, 0)
         return costs.prompt(work.job.variant, work.computed, length, step_tokens) + costs.picture(work.picture_tokens)
 
     ahead = [work for work in others if work.ahead]
-    # A prefill waits for replies with earlier deadlines, at most until those, or PROMPT_PATIENCE for each step.
+    # A prefill waits for replies with far earlier deadlines, at most until those, or PROMPT_PATIENCE for each step.
     steps = sum(len(work.job.prompt.tiles) + 1 + len(work.job.prompt.tokens) // step_tokens for work in own)
     turn, now = _round(ahead, costs), time.monotonic()
-    waits = [min(work.tokens_left * turn, work.job.due - now) for work in ahead if work.job.due]
+    dues = [(work, due) for work in ahead if (due := work.job.due) and can_wait(own[0].job.due, due, now)]
+    waits = [min(work.tokens_left * turn, due - now) for work, due in dues]
     held_back = min(max([0, *waits]), steps * PROMPT_PATIENCE)
     own_prefill = sum(map(prefill, own))
     first_token = sum(map(prefill, ahead)) + held_back + own_prefill

@@ -1,6 +1,7 @@
 """Rewrites a chat's messages, so that a template which would refuse or drop a part of them shows it all."""
 
 import hashlib
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
@@ -42,9 +43,19 @@ def _paired(calls: tuple[ToolCall, ...], results: list[Message]) -> list[list[Me
     for result in results:
         at = places.get(result.tool_call_id)
         (unplaced if at is None or answers[at] else answers[at]).append(result)
+    free, by_name = deque(range(len(calls))), defaultdict[str, deque[int]](deque)
+    for at, call in enumerate(calls):
+        by_name[call.name].append(at)
+
+    def first_unanswered(queue: deque[int]) -> int | None:
+        while queue and answers[queue[0]]:
+            queue.popleft()
+        return queue[0] if queue else None
+
     for result in unplaced:
-        free = [at for at, own in enumerate(answers) if not own] or [places.get(result.tool_call_id, len(calls) - 1)]
-        answers[next((at for at in free if calls[at].name == result.name), free[0])].append(result)
+        last_resort = places.get(result.tool_call_id, len(calls) - 1)
+        found = first_unanswered(by_name[result.name]), first_unanswered(free), last_resort
+        answers[next(at for at in found if at is not None)].append(result)
     return answers
 
 
@@ -68,14 +79,15 @@ def with_roles_shown(messages: list[Message], able: Abilities, has_tools: bool) 
         messages = [_merged(messages[:leading]), *messages[leading:]]
     shows_first = able.system and (able.system_without_question or messages[-1].role == "user")
     shows_first = shows_first and (able.lone_system or any(one.role == "user" for one in messages))
-    folded: list[Message] = []
+    runs: list[list[Message]] = []
     folding = False
     for index, message in enumerate(messages):
         dropped = message.role == "system" and not (able.later_system if index else shows_first)
-        if folding and (dropped or message.role == "user"):
-            message = _merged([folded.pop(), message])
-        folded.append(replace(message, role="user") if dropped else message)
+        if not (folding and (dropped or message.role == "user")):
+            runs.append([])
+        runs[-1].append(replace(message, role="user") if dropped else message)
         folding = dropped
+    folded = [_merged(run) if len(run) > 1 else run[0] for run in runs]
     return _alternating(folded, able)
 
 

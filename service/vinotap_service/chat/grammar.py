@@ -1,6 +1,8 @@
 """Writes output formats and tool calls as llguidance grammars, which cross between processes as Lark text."""
 
+import math
 import threading
+import time
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -25,6 +27,8 @@ _COMBINATORS |= {"if", "dependencies", "dependentRequired", "dependentSchemas"}
 _CACHE_BYTES = 32 * MIB
 # With the default limits, an answer fails half way where an object has a thousand optional properties.
 _LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=200_000)
+_QUICK_SECONDS = 0.02  # of CPU time to compile
+_SLOW = "\n// slow\n"
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +51,16 @@ def regex_grammar(pattern: str) -> str:
     return f"start: output\noutput: {_regex(pattern)}"
 
 
+def compile_seconds(prepare_timeout: float) -> float:
+    """The CPU time to compile. It is short, since the worker compiles again, on a thread that nothing can stop."""
+    return max(prepare_timeout / 40, 1.5)
+
+
+def is_slow(grammar: str) -> bool:
+    """Whether `GrammarCompiler.write` found it slow to compile."""
+    return grammar.startswith(_SLOW, grammar.find("\n"))
+
+
 class GrammarCompiler:
     """Thread-safe. Its first use is slow, because it indexes the vocabulary."""
 
@@ -63,9 +77,11 @@ class GrammarCompiler:
 
     @classmethod
     def from_definition(cls, definition: str, token_bytes: list[bytes], ends: frozenset[int], max_depth: int) -> Self:
-        return cls(Tokenizer(tokenizers.Tokenizer.from_str(definition)), token_bytes, ends, max_depth)
+        compiler = cls(Tokenizer(tokenizers.Tokenizer.from_str(definition)), token_bytes, ends, max_depth)
+        compiler._llguidance_tokenizer()  # once for all the helpers that are forked with it
+        return compiler
 
-    def write(self, output: OutputFormat | None, calls: CallRule | None) -> str:
+    def write(self, output: OutputFormat | None, calls: CallRule | None, most_seconds: float = math.inf) -> str:
         """The grammar's text, checked by compiling it. With both arguments, a reply is either calls or the output."""
         rules = {}
         if calls:
@@ -73,26 +89,34 @@ class GrammarCompiler:
         if output and not (calls and calls.required):
             rules["output"] = " ".join(["output:", *map(self._tag, output.opening), self._output_rule(output)])
         text = "\n".join([f"start: {' | '.join(rules)}", *rules.values()])
+        self._llguidance_tokenizer()
+        began = time.thread_time()
         self.matcher(text, keep=False)
-        return text
+        if (seconds := time.thread_time() - began) > most_seconds:
+            why = f"it is too large, and takes over {most_seconds:g} s to compile (see --prepare-timeout)"
+            raise _unenforceable(_field_of(text), why)
+        return text.replace("\n", _SLOW, 1) if seconds > _QUICK_SECONDS else text
 
     def matcher(self, text: str, keep: bool = True) -> LLMatcher:
         """The result may be shared, so copy it before use. Without `keep`, the cache is neither read nor written."""
-        with self._lock:
-            if keep and (cached := self._cache.get(text)):
-                return cached[0]
+        if keep and (cached := self.cached(text)):
+            return cached
         matcher = LLMatcher(
             self._llguidance_tokenizer(), LLMatcher.grammar_from_lark(text), log_level=0, limits=_LIMITS
         )
         if not matcher.is_error():
             matcher.compute_bitmask()  # finds a grammar that nothing can satisfy
         if matcher.is_error():
-            field = "output_format" if "output" in text.partition("\n")[0] else "tools"
-            raise _unenforceable(field, cause_in(matcher.get_error()))
+            raise _unenforceable(_field_of(text), cause_in(matcher.get_error()))
         if keep and (size := MIB + 50 * len(text)) <= _CACHE_BYTES:  # an estimate: llguidance does not tell
             with self._lock:
-                self._cache[text] = matcher, size
+                self._cache[_unmarked(text)] = matcher, size
         return matcher
+
+    def cached(self, text: str) -> LLMatcher | None:
+        with self._lock:
+            entry = self._cache.get(_unmarked(text))
+        return entry[0] if entry else None
 
     def _call_rules(self, calls: CallRule, free_text: bool) -> str:
         schemas = []
@@ -114,7 +138,9 @@ class GrammarCompiler:
         if not isinstance(output.value, str):
             if not output.value:
                 raise invalid("output_format", "has no choices")
-            return f"({' | '.join(map(literal, output.value))})"
+            # As one terminal, the choices cost the parser one item and not one each.
+            choices = " | ".join(literal(one) for one in dict.fromkeys(output.value) if one)
+            return f"CHOICE{'?' * ('' in output.value)}\nCHOICE: {choices}" if choices else '""'
         if output.kind == "regex":
             return _regex(output.value)
         try:
@@ -148,6 +174,15 @@ class _PlainText:
 
     def __call__(self, text: str) -> list[int]:
         return self._tokenizer.encode_continuation(self._tokenizer.escape(text))
+
+
+def _unmarked(grammar: str) -> str:
+    """The same grammar may be found slow one time and quick the next."""
+    return grammar.replace(_SLOW, "\n", 1) if is_slow(grammar) else grammar
+
+
+def _field_of(grammar: str) -> str:
+    return "output_format" if "output" in grammar.partition("\n")[0] else "tools"
 
 
 def _unenforceable(field: str, why: object) -> RequestError:

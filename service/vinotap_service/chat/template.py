@@ -4,13 +4,13 @@ import json
 import secrets
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from vinotap_service.chat.fitting import shown_results, steps_of, with_roles_shown
 from vinotap_service.chat.formats import FORMATS, thoughts
 from vinotap_service.chat.formats.base import Clues
 from vinotap_service.chat.formats.calls import Tool
-from vinotap_service.chat.jinja import Markup, Renderer
+from vinotap_service.chat.jinja import Markup, Renderer, compile_template
 from vinotap_service.chat.messages import Chat, Message
 from vinotap_service.chat.probing import CALL, PROBE, QUESTION, RESULT, TOOLS, Abilities, abilities_of, adapt, attempt
 
@@ -49,6 +49,11 @@ class ChatTemplate:
         # If the prompt ends in "Assistant:" and the history has "Assistant: Hi", a reply's first space is dropped.
         answered = text([QUESTION, Message("assistant", (PROBE,))], open_reply=False)
         self.spaces_replies = bool(opened) and answered.startswith(f"{opened} {PROBE}")
+
+    def compiled(self) -> Self:
+        """Spares the first chat in another process the compiling."""
+        compile_template(self.source)
+        return self
 
     def render(self, chat: Chat) -> str:
         able = self._with_tools if chat.tools else self._without_tools

@@ -1,32 +1,41 @@
 """`vinotap gateway`."""
 
 import asyncio
+import gc
+import json
 import logging
+import os
 import signal
 import socket
+import sys
 import time
-from dataclasses import fields
+from dataclasses import fields, replace
 from types import FrameType
+from typing import Any
 
-import uvicorn
+from starlette.types import ASGIApp
 
 from vinotap_gateway.app import create_app
 from vinotap_gateway.options import GatewayOptions
+from vinotap_gateway.server.connections import PortLimits
+from vinotap_gateway.server.listening import BoundedServer
 from vinotap_service.cli import security
 from vinotap_service.config.schema import Settings
 from vinotap_service.logs import set_up_traces
 from vinotap_service.processes import children, ports
+from vinotap_service.processes.open_files import connections_that_fit
 from vinotap_service.resources import MIB
 
 log = logging.getLogger(__name__)
 
 _LARGEST_SOCKET_MESSAGE = 4 * MIB
 _QUIET_SECONDS, _POLL_SECONDS = 0.5, 0.05
+_SWITCH_SECONDS = 0.0005  # after each system call, the event loop waits this long for a thread that has the GIL
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, grace: float) -> None:
-        super().__init__(config)
+class _Server(BoundedServer):
+    def __init__(self, app: ASGIApp, limits: PortLimits, grace: float, **options: Any) -> None:
+        super().__init__(app, limits, **options)
         self._grace = grace
 
     async def on_tick(self, counter: int) -> bool:
@@ -41,8 +50,7 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """uvicorn would close each connection as its reply ends, which is just when its caller uses it again."""
-        for server in self.servers:
-            server.close()
+        self.stop_listening()
         state = self.server_state
         state.default_headers = [*state.default_headers, (b"connection", b"close")]
         began = busy_at = time.monotonic()
@@ -65,17 +73,20 @@ def run_gateway(settings: Settings) -> int:
     listener = ports.inherited() or ports.listen(host, port, "--http-port")
     security.server_tls(tls)  # for its errors
     send_last_spans = set_up_traces(settings.operation.otlp_endpoint, "gateway")
-    config = uvicorn.Config(
-        create_app(gateway_options(settings), security.read_keys(settings, port), security.client_tls(tls)),
-        log_config=None,
-        access_log=False,
-        timeout_keep_alive=75,  # outlasts the pools of clients, which would otherwise race with its closing
+    limits, most = settings.limits, connections_that_fit(settings.limits.max_connections, ports=1)
+    options = replace(gateway_options(settings), max_connections=most)
+    sockets = json.loads(os.environ.get(ports.SOCKETS, "{}"))
+    server = _Server(
+        create_app(options, security.read_keys(settings, port), security.client_tls(tls), sockets),
+        PortLimits(most, limits.header_timeout, limits.progress_timeout),
+        settings.operation.grace_period,
         timeout_graceful_shutdown=3,  # after the grace period
-        ws_max_size=min(_LARGEST_SOCKET_MESSAGE, settings.limits.max_request_mb * MIB),
+        ws_max_size=min(_LARGEST_SOCKET_MESSAGE, limits.max_request_mb * MIB),
         ssl_certfile=tls.tls_cert,
         ssl_keyfile=tls.tls_key,
     )
-    server = _Server(config, settings.operation.grace_period)
+    gc.freeze()  # a collection stops every stream, and need not visit all that was imported
+    sys.setswitchinterval(_SWITCH_SECONDS)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)  # uvicorn raises the signal again once it has stopped
     url = f"{'https' if tls.tls_cert else 'http'}://{ports.address(host, port)}"

@@ -4,7 +4,6 @@ import argparse
 import logging
 import os
 import sys
-from importlib.metadata import version
 from pkgutil import resolve_name
 from typing import NoReturn
 
@@ -12,6 +11,7 @@ from vinotap_service.config.flags import FLAGS, add_flags
 from vinotap_service.config.schema import DEFAULT_MODEL, LOADING, Settings
 from vinotap_service.config.sources import read_settings
 from vinotap_service.errors import StartupError
+from vinotap_service.installation import version
 from vinotap_service.isolation import forbid_torch
 from vinotap_service.logs import set_up_logs
 from vinotap_service.processes.children import follow_parent
@@ -37,7 +37,7 @@ _INTERRUPTED = 130
 def parse(words: list[str]) -> tuple[argparse.Namespace, dict[str, str]]:
     """The arguments, and the settings among them as they were typed."""
     parser = argparse.ArgumentParser("vinotap", description="Serves language and vision models on OpenVINO.")
-    parser.add_argument("--version", action="version", version=f"vinotap {version('vinotap')}")
+    parser.add_argument("--version", action="version", version=f"vinotap {version()}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for command, (summary, _) in _COMMANDS.items():
         usage = f"vinotap {command} [OPTIONS]{_OPERANDS.get(command, '')}"

@@ -59,7 +59,7 @@ class Network:
 @dataclass(frozen=True)
 class Security:
     api_key: v.Names = setting(
-        (), "KEY", 'TENANT:KEY or KEY, followed by " operator" if it may unload models', SERVERS | CLIENTS, secret=True
+        (), "KEY", 'TENANT:KEY or KEY, followed by any options, such as " operator"', SERVERS | CLIENTS, secret=True
     )
     api_key_file: v.File | None = setting(None, "FILE", "One such key on each line")
     tls_cert: v.File | None = setting(None, "FILE", "Serve with TLS and this certificate chain")
@@ -109,13 +109,19 @@ class StoreOptions:
 @dataclass(frozen=True)
 class Limits:
     max_requests: v.Count = setting(32, "COUNT", "Requests admitted at once, running plus waiting, over all models")
+    tenant_requests: v.Count | None = setting(None, "COUNT", "One tenant's requests at once, unless its key says")
+    tenant_tokens_per_minute: v.Count | None = setting(
+        None, "TOKENS", "One tenant's prompt and generated tokens a minute, unless its key says"
+    )
+    max_connections: v.Count = setting(1024, "COUNT", "Open connections on each port", SERVERS)
     max_request_mb: Annotated[int, v.between(1, 2047)] = setting(
         64, "MIB", "A request's size, and also all that its URLs download", SERVERS
     )
     max_text_mb: v.Count = setting(8, "MIB", "A request's text: messages, tools and schemas, but no file", SERVERS)
     max_buffered_mb: v.Count = setting(
-        512, "MIB", "All requests over 64 KiB that a gateway holds; a lone one may exceed it", GATEWAY
+        512, "MIB", "Large requests and replies in a gateway; a tenant gets half, or one larger request", GATEWAY
     )
+    max_reply_mb: v.Count = setting(64, "MIB", "A generated reply that is not streamed", SERVERS)
     max_values: v.Count = setting(1_000_000, "COUNT", "Values in a request, counted before it is parsed", SERVERS)
     max_messages: v.Count = setting(4096, "COUNT", "Messages in a request", SERVERS)
     max_prompts: v.Count = setting(256, "COUNT", "Raw prompts in a request")
@@ -131,9 +137,10 @@ class Limits:
     max_tools: v.Count = setting(256, "COUNT", "Tools in a request", SERVERS)
     max_n: v.Count = setting(16, "COUNT", "Choices for a prompt")
     max_tokenize_tokens: v.Count = setting(262_144, "TOKENS", "Tokens in Tokenize and Detokenize")
+    header_timeout: v.Seconds = setting(10, "SECONDS", "The time for a caller to send a request's headers", SERVERS)
     image_timeout: v.Seconds = setting(15, "SECONDS", "The time to fetch an image or a file")
     prepare_timeout: v.Seconds = setting(
-        60, "SECONDS", "The time to decode a file, render a template or compile a grammar"
+        60, "SECONDS", "The CPU time to decode a file, render a template or compile a grammar"
     )
     progress_timeout: v.Seconds = setting(
         600, "SECONDS", "The time in which a request gets no work, sends no body or is not read", SERVERS
@@ -198,6 +205,9 @@ class Serving:
     idle_unload: v.Duration | None = setting(None, "TIME", "Unload it after this idle time, such as 300 or 5m")
     step_tokens: v.Count = setting(256, "TOKENS", "The most that one step computes; fewer keep streams smoother")
     max_sequences: v.Count = setting(64, "COUNT", "The most choices in a batch; others take turns")
+    equal_tokens_from: v.Count | None = setting(
+        None, "COUNT", "The choices under way from which tenants get equal tokens; unset, 3/4 of --max-requests"
+    )
     speculation: bool = setting(True, "BOOL", "Speculative decoding, by prompt lookup and --draft-model")
     image_cache_mb: Annotated[int, v.between(0)] = setting(64, "MIB", "Half for decoded tiles, half for encoded ones")
     suggestion_context: Annotated[int, v.between(16)] = setting(1024, "TOKENS", "The most that autocomplete reads")

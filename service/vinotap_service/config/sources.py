@@ -1,6 +1,7 @@
 """Layers the sources of settings. A flag beats a variable, which beats a model's table, which beats the file's top."""
 
 import difflib
+import math
 import tomllib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
@@ -72,7 +73,14 @@ def _read(command: str, flags: _Layer, tables: list[_Layer]) -> Settings:
                 raise StartupError(f"{table.place(key)} gives {twice!r} to two models; each needs names of its own.")
         models.append(replace(model, name=name, options=replace(model.options, model=table.values["source"])))
     _check_adapters(models)
-    return replace(_build(Settings, [flags, variables, top]), models=tuple(models))
+    settings = _build(Settings, [flags, variables, top])
+    return replace(settings, models=tuple(_with_crowd(model, settings.limits.max_requests) for model in models))
+
+
+def _with_crowd(model: ModelSettings, max_requests: int) -> ModelSettings:
+    """Fills in --equal-tokens-from, since a model's worker sees only its own settings."""
+    crowd = model.serving.equal_tokens_from or math.ceil(0.75 * max_requests)
+    return replace(model, serving=replace(model.serving, equal_tokens_from=crowd))
 
 
 def _check_adapters(models: list[ModelSettings]) -> None:

@@ -1,8 +1,11 @@
 """Conversations and responses in Redis or Valkey, which many machines can share. The logic is in the Lua files."""
 
+import asyncio
 import logging
 import time
-from contextlib import suppress
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +23,10 @@ from vinotap_service.resources import MIB
 
 log = logging.getLogger(__name__)
 
-_PATIENCE: dict[str, Any] = {"socket_timeout": 4, "socket_connect_timeout": 2}
+_TIMEOUT_SECONDS = 4
+_PATIENCE: dict[str, Any] = {"socket_timeout": _TIMEOUT_SECONDS, "socket_connect_timeout": 2}
+_DOUBT_SECONDS = 45  # how long an unanswered write is asked about; its receipt in store.lua must last longer
+_RESEND_SECONDS = 0.25
 
 
 class RedisStore:
@@ -40,19 +46,19 @@ class RedisStore:
 
     async def append(self, key: Key, expected_version: str, head: Head, turn_id: str, turn: bytes) -> None:
         limit = self._options.store_mb
-        outcome = await self._call("append", key, limit * MIB, expected_version, turn_id, turn, *head)
+        outcome = await self._write("append", key, limit * MIB, expected_version, turn_id, turn, *head)
         if outcome != b"ok":
             raise store.conflict() if outcome == b"conflict" else store.full(limit)
 
     async def delete(self, key: Key) -> bool:
-        return bool(await self._call("delete", key))
+        return bool(await self._write("delete", key))
 
     async def page(self, tenant: str, after: str, limit: int) -> list[Head]:
         return list(map(_head, await self._call("page", Key(tenant, after), limit)))
 
     async def put_response(self, tenant: str, response: Response) -> None:
         limit, key = self._options.store_mb, Key(tenant, response.id)
-        outcome = await self._call("put_response", key, limit * MIB, time.time(), response.size, *response)
+        outcome = await self._write("put_response", key, limit * MIB, time.time(), response.size, *response)
         if outcome != b"ok":
             raise store.id_taken() if outcome == b"taken" else store.full(limit)
 
@@ -63,7 +69,7 @@ class RedisStore:
         return list(map(_response, reversed(await self._call("read_chain", key))))
 
     async def delete_response(self, key: Key) -> bool:
-        return bool(await self._call("delete_response", key))
+        return bool(await self._write("delete_response", key))
 
     async def sweep(self) -> Totals:
         while not (totals := await self._call("sweep", Key("", ""))):
@@ -81,14 +87,50 @@ class RedisStore:
                         log.warning("The store can lose acknowledged turns unless it is set to `%s %s`", name, value)
 
     async def _call(self, command: str, key: Key, *arguments: Any) -> Any:
-        try:
-            cutoff = time.time() - self._options.conversation_ttl
-            found, result = await self._script(args=[command, FORMAT, cutoff, *key, *arguments])
-        except RedisError as error:
-            is_full = isinstance(error, OutOfMemoryError) or "No space left" in str(error)
-            raise (store.out_of_room if is_full else store.unavailable)(f"{gist(error)} (--store)") from error
+        with _as_request_errors():
+            return await self._run(command, key, arguments)
+
+    async def _write(self, command: str, key: Key, *arguments: Any) -> Any:
+        """A paused server runs a command when it wakes, long after we have stopped waiting for the answer.
+
+        So a write has a deadline, on the server's own clock, after which it does nothing. And it leaves a receipt, so
+        that sending it again tells what became of it.
+        """
+        with _as_request_errors():
+            seconds, microseconds = await self._client.time()
+            receipt = uuid.uuid4().hex, seconds + microseconds / 1e6 + _TIMEOUT_SECONDS
+            give_up_at, in_doubt = time.monotonic() + _DOUBT_SECONDS, False
+            while True:
+                try:
+                    result = await self._run(command, key, arguments, receipt)
+                    break
+                except RedisError as error:
+                    in_doubt = in_doubt or isinstance(error, redis.ConnectionError | redis.TimeoutError)
+                    if not in_doubt or isinstance(error, OutOfMemoryError):  # then there was no receipt
+                        raise
+                    if time.monotonic() > give_up_at:
+                        raise store.InDoubtError(f"{gist(error)} (--store)") from error
+                await asyncio.sleep(_RESEND_SECONDS)
+        if result == b"late":
+            raise store.unavailable(f"it did not take the change within {_TIMEOUT_SECONDS} s (--store)")
+        return result
+
+    async def _run(
+        self, command: str, key: Key, arguments: tuple[Any, ...], receipt: tuple[str, float] = ("", 0)
+    ) -> Any:
+        cutoff = time.time() - self._options.conversation_ttl
+        found, result = await self._script(args=[command, FORMAT, cutoff, *key, *receipt, *arguments])
         store.require_format(int(found))
         return result
+
+
+@contextmanager
+def _as_request_errors() -> Iterator[None]:
+    try:
+        yield
+    except RedisError as error:
+        is_full = isinstance(error, OutOfMemoryError) or "No space left" in str(error)
+        raise (store.out_of_room if is_full else store.unavailable)(f"{gist(error)} (--store)") from error
 
 
 def _response(fields: list[bytes]) -> Response:

@@ -1,26 +1,17 @@
 """Conversations and responses in one SQLite file, which the processes of one machine can share."""
 
-import asyncio
-import errno
+import math
 import sqlite3
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
-from typing import TypeVar
-
-from filelock import FileLock
 
 from vinotap_service.config.schema import StoreOptions
 from vinotap_service.conversations import sqlite_responses, store
 from vinotap_service.conversations.records import FORMAT
+from vinotap_service.conversations.sqlite_file import SqliteFile
 from vinotap_service.conversations.store import Head, Key, Response, Snapshot, Totals
-from vinotap_service.errors import gist
 from vinotap_service.resources import MIB
 
-Result = TypeVar("Result")
-
-_PATIENCE_SECONDS = 10
+_DELETED = -math.inf  # as `active_at`, until the conversation's rows are gone
 _HEAD = ", ".join(Head._fields)
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
@@ -47,19 +38,20 @@ COMMIT;
 class SqliteStore:
     def __init__(self, options: StoreOptions) -> None:
         self._options = options
-        self._thread = ThreadPoolExecutor(1, "store")
-        self._connection: sqlite3.Connection | None = None
+        self._file = SqliteFile(options.data_dir / "conversations.db", _SCHEMA, sqlite_responses.SCHEMA, self._purge)
 
     async def read(self, key: Key, turn_id: str | None) -> Snapshot:
         def work(db: sqlite3.Connection) -> Snapshot:
+            # What has expired gives its room to the next turn.
+            room = math.inf if self._has_expired(db) else self._file.room(db)
             if not (head := self._head(db, key)).turns:
-                return Snapshot(head, _size(db))
+                return Snapshot(head, _size(db), disk_room=room)
             query = "SELECT data FROM turns WHERE tenant = ? AND conversation = ? AND"
             turns = db.execute(f"{query} number > ? ORDER BY number", (*key, head.dropped_turns if turn_id else 0))
             [repeated] = db.execute(f"{query} id = ?", (*key, turn_id)).fetchone() or [None]
-            return Snapshot(head, _size(db), [data for (data,) in turns], repeated)
+            return Snapshot(head, _size(db), [data for (data,) in turns], repeated, room)
 
-        return await self._transact(work)
+        return await self._file.read(work)
 
     async def append(self, key: Key, expected_version: str, head: Head, turn_id: str, turn: bytes) -> None:
         def work(db: sqlite3.Connection) -> None:
@@ -75,19 +67,24 @@ class SqliteStore:
             db.execute(upsert, (key.tenant, *head) * 2)
             db.execute("INSERT INTO turns VALUES (?, ?, ?, ?, ?)", (*key, head.turns, turn_id, turn))
 
-        await self._transact(work, writes=True)
+        await self._file.add(work, len(turn) + len(head.system))
 
     async def delete(self, key: Key) -> bool:
         def work(db: sqlite3.Connection) -> bool:
             self._expire(db)
             return db.execute("DELETE FROM conversations WHERE tenant = ? AND id = ?", key).rowcount > 0
 
-        return await self._transact(work, writes=True, erases=True)
+        def expire(db: sqlite3.Connection) -> bool:
+            query = "UPDATE conversations SET active_at = ?, system = x'' WHERE tenant = ? AND id = ? AND active_at > ?"
+            return db.execute(query, (_DELETED, *key, self._cutoff())).rowcount > 0
+
+        is_stored = await self._file.read(lambda db: self._head(db, key).turns > 0)
+        return is_stored and await self._file.remove(work, expire)
 
     async def page(self, tenant: str, after: str, limit: int) -> list[Head]:
         query = f"SELECT {_HEAD} FROM conversations WHERE tenant = ? AND id > ? AND active_at > ? ORDER BY id LIMIT ?"
         values = tenant, after, self._cutoff(), limit
-        return await self._transact(lambda db: [Head(*row) for row in db.execute(query, values)])
+        return await self._file.read(lambda db: [Head(*row) for row in db.execute(query, values)])
 
     async def put_response(self, tenant: str, response: Response) -> None:
         def work(db: sqlite3.Connection) -> None:
@@ -95,20 +92,17 @@ class SqliteStore:
             if not sqlite_responses.put(db, tenant, response, self._room(db)):
                 raise store.full(self._options.store_mb)
 
-        await self._transact(work, writes=True)
+        await self._file.add(work, response.size)
 
     async def read_response(self, key: Key) -> Response | None:
-        return await self._transact(lambda db: sqlite_responses.read(db, key, self._cutoff()))
+        return await self._file.read(lambda db: sqlite_responses.read(db, key, self._cutoff()))
 
     async def read_chain(self, key: Key) -> list[Response]:
-        return await self._transact(lambda db: sqlite_responses.read_chain(db, key, self._cutoff()))
+        return await self._file.read(lambda db: sqlite_responses.read_chain(db, key, self._cutoff()))
 
     async def delete_response(self, key: Key) -> bool:
-        def work(db: sqlite3.Connection) -> bool:
-            self._expire(db)
-            return sqlite_responses.delete(db, key)
-
-        return await self._transact(work, writes=True, erases=True)
+        is_stored = await self.read_response(key) is not None
+        return is_stored and await self._file.remove(lambda db: sqlite_responses.delete(db, key))
 
     async def sweep(self) -> Totals:
         def work(db: sqlite3.Connection) -> Totals:
@@ -117,7 +111,7 @@ class SqliteStore:
                 *db.execute("SELECT (SELECT count(*) FROM conversations), expired, size_bytes FROM totals").fetchone()
             )
 
-        return await self._transact(work, writes=True)
+        return await self._file.remove(work, erase=False)
 
     def _cutoff(self) -> float:
         return time.time() - self._options.conversation_ttl
@@ -130,51 +124,31 @@ class SqliteStore:
         query = f"SELECT {_HEAD} FROM conversations WHERE tenant = ? AND id = ? AND active_at > ?"
         return Head(*db.execute(query, (*key, self._cutoff())).fetchone() or [key.id])
 
+    def _has_expired(self, db: sqlite3.Connection) -> bool:
+        query = "SELECT 1 FROM conversations WHERE active_at <= ? LIMIT 1"
+        return bool(db.execute(query, [self._cutoff()]).fetchall())
+
     def _expire(self, db: sqlite3.Connection) -> None:
-        if count := db.execute("DELETE FROM conversations WHERE active_at <= ?", [self._cutoff()]).rowcount:
-            db.execute("UPDATE totals SET expired = expired + ?", [count])
+        query = "DELETE FROM conversations WHERE active_at <= ? RETURNING active_at"
+        _count_expired(db, db.execute(query, [self._cutoff()]).fetchall())
         sqlite_responses.expire(db, self._cutoff())
 
-    async def _transact(
-        self, work: Callable[[sqlite3.Connection], Result], writes: bool = False, erases: bool = False
-    ) -> Result:
-        def run() -> Result:
-            self._connection = db = self._connection or self._open()
-            with db:
-                db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
-                store.require_format(_format(db))  # a later release may have migrated it meanwhile
-                result = work(db)
-            if erases and result:  # the write-ahead log would still hold the deleted text
-                with suppress(sqlite3.Error):
-                    db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-            return result
-
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, run)
-        except (sqlite3.Error, OSError) as error:
-            code = getattr(error, "sqlite_errorcode", None), getattr(error, "errno", None)
-            is_full = code[0] in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE) or code[1] == errno.ENOSPC
-            raise (store.out_of_room if is_full else store.unavailable)(f"{gist(error)} (--data-dir)") from error
-
-    def _open(self) -> sqlite3.Connection:
-        self._options.data_dir.mkdir(0o700, parents=True, exist_ok=True)
-        path = self._options.data_dir / "conversations.db"
-        # SQLite does not wait for another process that is changing the journal mode.
-        with FileLock(path.with_suffix(".lock"), _PATIENCE_SECONDS):
-            if not path.exists():
-                path.touch(0o600)
-            with closing(sqlite3.connect(path, _PATIENCE_SECONDS)) as db:
-                if not _format(db):
-                    db.executescript(f"PRAGMA journal_mode = WAL; {_SCHEMA}")
-                if _format(db) == FORMAT:
-                    db.executescript(sqlite_responses.SCHEMA)
-        db = sqlite3.connect(path, _PATIENCE_SECONDS, isolation_level=None)
-        db.executescript("PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON")
-        return db
+    def _purge(self, db: sqlite3.Connection, rows: int) -> bool:
+        """A step of `_expire`: up to `rows` rows, children before their parents. False if none was left."""
+        old = "FROM conversations WHERE active_at <= ?"
+        turns = f"SELECT rowid FROM turns WHERE (tenant, conversation) IN (SELECT tenant, id {old}) LIMIT ?"
+        values = self._cutoff(), rows
+        if db.execute(f"DELETE FROM turns WHERE rowid IN ({turns})", values).rowcount:
+            return True
+        query = f"DELETE FROM conversations WHERE rowid IN (SELECT rowid {old} LIMIT ?) RETURNING active_at"
+        return _count_expired(db, db.execute(query, values).fetchall()) or sqlite_responses.purge(db, *values)
 
 
-def _format(db: sqlite3.Connection) -> int:
-    return int(db.execute("PRAGMA user_version").fetchone()[0])
+def _count_expired(db: sqlite3.Connection, removed: list[tuple[float]]) -> bool:
+    """True if any conversation was removed."""
+    if count := sum(active_at != _DELETED for (active_at,) in removed):
+        db.execute("UPDATE totals SET expired = expired + ?", [count])
+    return bool(removed)
 
 
 def _size(db: sqlite3.Connection) -> int:

@@ -73,6 +73,16 @@ def expire(db: sqlite3.Connection, cutoff: float) -> None:
     db.execute("DELETE FROM chains WHERE active_at <= ?", [cutoff])
 
 
+def purge(db: sqlite3.Connection, cutoff: float, rows: int) -> bool:
+    """A step of `expire`: up to `rows` rows, responses before their chains. False if none was left."""
+    old = "FROM chains WHERE active_at <= ?"
+    steps = {"responses": f"FROM responses WHERE (tenant, chain) IN (SELECT tenant, id {old})", "chains": old}
+    return any(
+        db.execute(f"DELETE FROM {table} WHERE rowid IN (SELECT rowid {found} LIMIT ?)", (cutoff, rows)).rowcount
+        for table, found in steps.items()
+    )
+
+
 def evict(db: sqlite3.Connection, room: int, spared: Key | None = None) -> None:
     """Until the responses fit `room`, drops the idlest chain of the tenant that holds the most."""
     idlest = "SELECT tenant, id FROM chains WHERE tenant = ? ORDER BY active_at LIMIT 2"

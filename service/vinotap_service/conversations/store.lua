@@ -4,10 +4,11 @@
 -- vinotap:active          each conversation's key, scored by its last turn's time
 -- vinotap:ids:TENANT      a tenant's conversation ids
 -- vinotap:c:N:TENANT:ID   a hash of the head's fields, size, tenant, turn:NUMBER and id:TURN_ID; N is TENANT's length
+-- vinotap:receipt:ID      the result of a recent write, in case its answer was lost
 local TOTALS, ACTIVE = 'vinotap:totals', 'vinotap:active'
 local HEAD = {'id', 'version', 'turns', 'dropped_turns', 'system', 'title', 'active_at'}
-local SWEEP_LIMIT = 1000
-local command, format, cutoff, tenant, id = unpack(ARGV, 1, 5)
+local SWEEP_LIMIT, RECEIPT_SECONDS = 1000, 300
+local command, format, cutoff, tenant, id, receipt, deadline = unpack(ARGV, 1, 7)
 
 local function key_of(name) return 'vinotap:c:' .. #tenant .. ':' .. tenant .. ':' .. name end
 local function total(name) return tonumber(redis.call('HGET', TOTALS, name) or 0) end
@@ -42,7 +43,6 @@ end
 
 function commands.append(limit, expected, turn_id, turn, ...)
   local new, old = {...}, live_head(key)
-  if old and old[2] == new[2] then return 'ok' end  -- the answer to this very call was lost
   if (old and old[2] or '') ~= expected then return 'conflict' end
   if total('size_bytes') + #turn > tonumber(limit) then return 'full' end
   redis.call('HSET', TOTALS, 'format', format)  -- first, so that a full server refuses before anything is written
@@ -88,5 +88,19 @@ function commands.sweep()
   return is_done and {redis.call('ZCARD', ACTIVE), total('expired'), total('size_bytes')}
 end
 
+local function run() return commands[command](unpack(ARGV, 8)) end
+
+-- A write takes effect once, however often it arrives, and never after its deadline.
+local function run_once()
+  local name = 'vinotap:receipt:' .. receipt
+  local earlier = redis.call('GET', name)
+  if earlier then return tonumber(earlier) or earlier end
+  local now = redis.call('TIME')
+  if now[1] + now[2] / 1e6 > tonumber(deadline) then return 'late' end
+  local result = run()
+  if result == 'ok' or result == 1 then redis.call('SET', name, result, 'EX', RECEIPT_SECONDS) end
+  return result
+end
+
 local found = redis.call('HGET', TOTALS, 'format') or format
-return {found, found == format and commands[command](unpack(ARGV, 6))}
+return {found, found == format and (receipt == '' and run or run_once)()}

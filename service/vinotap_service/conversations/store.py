@@ -1,5 +1,9 @@
-"""What a conversation store must do. Each method is atomic, and fails with a RequestError."""
+"""What a conversation store must do. Each method is atomic, and fails with a RequestError.
 
+A write that fails has changed nothing and never will, unless the error is an InDoubtError.
+"""
+
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -30,6 +34,7 @@ class Snapshot:
     store_bytes: int
     turns: list[bytes] = field(default_factory=list)
     repeated: bytes | None = None
+    disk_room: float = math.inf  # a turn of more bytes is refused before its reply is made
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +85,15 @@ class Store(Protocol):
         """Removes what has expired. The other methods only pass over it."""
 
 
+class InDoubtError(RequestError):
+    """The store was sent a write, and has not answered since."""
+
+    def __init__(self, why: object, advice: str = "It is safe to send the request again.") -> None:
+        message = f"The conversation store stopped answering, and may have made this change: {why}. {advice}"
+        super().__init__(Reason.STORE_UNAVAILABLE, message)
+        self.why = why
+
+
 def conflict() -> RequestError:
     message = "The conversation changed while this reply was made, so the turn was not stored. Send it again."
     return RequestError(Reason.CONFLICT, message, "conversation_id")
@@ -98,6 +112,10 @@ def full(limit_mb: int) -> RequestError:
 
 def out_of_room(why: object) -> RequestError:
     return RequestError(Reason.STORE_FULL, f"The conversation store has no room left: {why}.")
+
+
+def disk_full() -> RequestError:
+    return out_of_room("its disk is full (--data-dir). Free some space, or delete conversations or responses")
 
 
 def unavailable(why: object) -> RequestError:

@@ -80,7 +80,7 @@ class Engine:
             self._scheduler.set_paused(sequence, paused)
 
     def step(self) -> Updates:
-        self._updates, self._failed = [], set()
+        self._updates, self._failed, planned_at = [], set(), time.monotonic()
         batch, only_decodes = self._plan()
         began = time.monotonic()
         for scheduled, logits in self._run(batch):
@@ -92,6 +92,7 @@ class Engine:
         seconds, chunks = time.monotonic() - began, [chunk for _, own in batch for chunk in own]
         for strategy in self._strategies if only_decodes else ():
             strategy.observe([scheduled for scheduled, _ in batch], seconds)
+        self._scheduler.charge([scheduled for scheduled, _ in batch], time.monotonic() - planned_at)
         if self._costs and chunks:
             self._costs.observe_step(chunks[0].variant, [(one.start, len(one.tokens)) for one in chunks], seconds)
         return self._updates

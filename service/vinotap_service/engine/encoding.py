@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from vinotap_service.engine.job import BaseJob, Failed, Finished, Output, Progress, Started
 from vinotap_service.engine.logprobs import Floats
 from vinotap_service.engine.stepper import Load, Updates
+from vinotap_service.engine.tenant_turns import TenantTurns
 from vinotap_service.errors import Reason, RequestError
 
 _STEP_SECONDS, _MOST_TOKENS = 0.05, 8192  # a quick model's batches grow to this time, or to this size
@@ -74,7 +75,7 @@ class _Batch:
 
 
 class EncodingEngine:
-    """Implements Stepper. Requests take turns to lead a batch, so a query never waits for a bulk job to end."""
+    """Implements Stepper. Tenants, and their requests, take turns to lead a batch, so a query waits for no bulk job."""
 
     def __init__(self, runner: EncoderRunner, step_tokens: int) -> None:
         self._runner = runner
@@ -82,6 +83,7 @@ class EncodingEngine:
         self._queues: dict[EncodeJob, _Queue] = {}
         self._long: _Batch | None = None  # a long text, between two of its chunks
         self._stepped_at = 0.0
+        self._turns = TenantTurns()
 
     @property
     def idle(self) -> bool:
@@ -120,7 +122,8 @@ class EncodingEngine:
         reading = self._long.items[0][0] if self._long else None
         able = [one for one in self._queues.values() if one is not reading and one.waiting and not one.paused]
         able = [one for one in able if not (reading and self._is_long(one))]
-        leader = min([*able, *filter(None, [reading])], key=lambda one: one.served_at)
+        leader = min([*able, *filter(None, [reading])], key=lambda one: (self._turns.place(one.job), one.served_at))
+        self._turns.take(leader.job, self._queues)
         if self._long and leader is reading:
             return self._long
         is_long, longest = self._is_long(leader), leader.next_length

@@ -1,9 +1,12 @@
 """Holds a reply to a grammar, and a thought to its budget."""
 
 import copy
+import functools
+import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 from llguidance import LLMatcher
@@ -11,6 +14,12 @@ from llguidance import LLMatcher
 from vinotap_service.engine.logprobs import Floats
 from vinotap_service.engine.unique_items import UniqueItems
 from vinotap_service.errors import Reason, RequestError, gist
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# A grammar's work holds up the whole batch. A sequence may save up this much CPU time for it, and earns some per token.
+_SAVED_SECONDS, _SECONDS_PER_TOKEN = 1.0, 0.02
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +42,21 @@ class Guidance:
     reusable: bool = True  # whether the compiled grammar is worth a place in the cache
 
 
+def _timed(
+    method: Callable[Concatenate["Guide", Arguments], Result],
+) -> Callable[Concatenate["Guide", Arguments], Result]:
+    @functools.wraps(method)
+    def timed(guide: "Guide", /, *arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        if guide._seconds_left < 0:
+            raise _cannot_follow("it takes too long for each token")
+        began = time.thread_time()
+        result = method(guide, *arguments, **options)
+        guide._seconds_left -= time.thread_time() - began
+        return result
+
+    return timed
+
+
 class Guide:
     """The state of one sequence. It outlives preemption."""
 
@@ -51,6 +75,7 @@ class Guide:
         self._end_tokens = sorted(end_tokens)
         self._thinking = bool(self._thought and self._thought.open_at_start)
         self._spent = 0
+        self._seconds_left = _SAVED_SECONDS
         self._recent = b""
         self._due: deque[int] = deque()  # tokens that must come next, and that the grammar is not told of
         self._fast_forward: deque[int] = deque()
@@ -63,6 +88,7 @@ class Guide:
         fork._due, fork._fast_forward = self._due.copy(), self._fast_forward.copy()
         return fork
 
+    @_timed
     def mask(self, logits: Floats) -> Floats:
         """The logits, with minus infinity for each token that may not come next."""
         if self._due:
@@ -78,15 +104,18 @@ class Guide:
             self._require_sound(self._matcher)
         return np.where(allowed, logits, np.float32(-np.inf))
 
+    @_timed
     def strikes(self, tokens: Iterable[int], masked: Floats) -> bool:
         """Masks those of the picked tokens that would repeat a unique item. If there were any, pick again."""
-        if not (repeating := [token for token in tokens if self._repeats(token)]):
+        give_up_at = self._end_of_search()
+        if not (repeating := [token for token in tokens if self._repeats(token, give_up_at)]):
             return False
         masked[repeating] = -np.inf
         if masked.max() == -np.inf:
             raise RequestError(Reason.UNSUPPORTED, 'The answer could not go on without breaking "uniqueItems".')
         return True
 
+    @_timed
     def forced(self) -> int | None:
         """The next token, if there is no choice, so that it needs no step of its own."""
         if self._due:
@@ -97,11 +126,13 @@ class Guide:
             return self._end_tokens[0]
         if not self._fast_forward:
             self._fast_forward.extend(self._matcher.compute_ff_tokens())
-        if self._fast_forward and self._repeats(self._fast_forward[0]):
+        if self._fast_forward and self._repeats(self._fast_forward[0], self._end_of_search()):
             self._fast_forward.clear()
         return self._fast_forward.popleft() if self._fast_forward else None
 
+    @_timed
     def accept(self, token: int) -> None:
+        self._seconds_left = min(self._seconds_left + _SECONDS_PER_TOKEN * (not self._fast_forward), _SAVED_SECONDS)
         due = bool(self._due) and self._due.popleft() == token
         if self._matcher is None or self._thinking:
             if self._thought:
@@ -111,10 +142,14 @@ class Guide:
             self._require_sound(self._matcher)
             self._unique = self._unique and self._unique.after(token)
 
-    def _repeats(self, token: int) -> bool:
+    def _end_of_search(self) -> float:
+        """Looking ahead for repeated items is optional, so it leaves half of the saved time to the grammar."""
+        return time.thread_time() + self._seconds_left - _SAVED_SECONDS / 2
+
+    def _repeats(self, token: int, give_up_at: float) -> bool:
         if not (self._unique and self._matcher) or self._due or self._thinking or token in self._end_tokens:
             return False
-        return self._unique.forbids(token, self._matcher)
+        return self._unique.forbids(token, self._matcher, give_up_at)
 
     def _follow(self, thought: Thought, token: int) -> None:
         self._recent += self._token_bytes[token]
@@ -142,5 +177,8 @@ class Guide:
     @staticmethod
     def _require_sound(matcher: LLMatcher) -> None:
         if matcher.is_error():
-            why = gist(ValueError(matcher.get_error()))
-            raise RequestError(Reason.UNSUPPORTED, f"The grammar could not be followed any further: {why}.")
+            raise _cannot_follow(gist(ValueError(matcher.get_error())))
+
+
+def _cannot_follow(why: str) -> RequestError:
+    return RequestError(Reason.UNSUPPORTED, f"The grammar could not be followed any further: {why}.")

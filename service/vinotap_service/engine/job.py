@@ -54,6 +54,7 @@ class BaseJob:
 
     priority: int = 0  # higher goes first; see BULK
     request_id: str = ""
+    tenant: str = ""  # tenants get fair shares of an engine
     queue_by: float = math.inf  # a deadline that only orders the queue
     due: float | None = None  # a deadline for the reply; other work is held back to meet it
     token_seconds: float | None = None  # a latency target for each token

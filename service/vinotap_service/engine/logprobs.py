@@ -1,5 +1,6 @@
 """Log probabilities, as the model gives them: before any penalty, filter or temperature."""
 
+import struct
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ Floats = NDArray[np.float32]
 # JSON has no infinity. OpenAI reports this for a token that cannot occur.
 LOWEST_LOGPROB = -9999.0
 _SEGMENTS = 128
+_RIVAL = struct.Struct("=id")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,11 +30,26 @@ class Lookahead:
     candidates: list[Candidate]
 
 
-@dataclass(frozen=True, slots=True)
 class Score:
-    logprob: float
-    top: list[tuple[int, float]]  # token and logprob, best first
-    lookahead: Lookahead | None = None
+    """The likeliest tokens are packed, into a seventh of the memory, since a prompt's scores are all held at once."""
+
+    __slots__ = "_top", "logprob", "lookahead"
+
+    def __init__(self, logprob: float, top: list[tuple[int, float]], lookahead: Lookahead | None = None) -> None:
+        self.logprob = logprob
+        self.lookahead = lookahead
+        self._top = b"".join(_RIVAL.pack(*one) for one in top)
+
+    @property
+    def top(self) -> list[tuple[int, float]]:
+        """Token and logprob, best first."""
+        return list(_RIVAL.iter_unpack(self._top))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Score) and all(getattr(self, one) == getattr(other, one) for one in self.__slots__)
+
+    def __repr__(self) -> str:
+        return f"Score({self.logprob}, {self.top}, {self.lookahead})"
 
 
 def peak_of(logits: Floats) -> float:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from typing import Protocol
 
 from vinotap_service.engine.sequence import Sequence
@@ -39,7 +40,9 @@ class Pacer:
     def __init__(self, running: list[Sequence], costs: Costs | None, now: float) -> None:
         self._costs = costs
         self._now = now
-        self._deadlines = [deadline for one in running for deadline in self._deadlines_of(one, running)]
+        decodes = [(len(one.tokens), 1) for one in running if one.is_decoding]
+        self._shared_step = cache(lambda variant: costs.step(variant, decodes) if costs else 0.0)
+        self._deadlines = [deadline for one in running for deadline in self._deadlines_of(one)]
 
     def allows(self, sequence: Sequence, spans: list[Span], image_tokens: int = 0) -> bool:
         """Whether a step of these spans, the last of them the sequence's, meets the others' deadlines."""
@@ -52,19 +55,17 @@ class Pacer:
         return all(
             seconds + (deadline.own_step if deadline.holder.job.variant != variant else 0) <= deadline.seconds
             for deadline in self._deadlines
-            if _holds_back(deadline, sequence)
+            if _holds_back(deadline, sequence, self._now)
         )
 
-    def _deadlines_of(self, sequence: Sequence, running: list[Sequence]) -> Iterable[_Deadline]:
+    def _deadlines_of(self, sequence: Sequence) -> Iterable[_Deadline]:
         job = sequence.job
-        if job.priority > 0:
-            yield _Deadline(sequence, 0, 0, strict=True)
         if self._costs and sequence.is_decoding and job.token_seconds:
             own = self._costs.step(job.variant, [(len(sequence.tokens), 1)])
             if own <= job.token_seconds:  # else holding the others back would gain nothing
                 yield _Deadline(sequence, sequence.served_at + job.token_seconds - self._now, own, strict=True)
-        if self._costs and sequence.is_decoding and job.due:
-            shared = self._costs.step(job.variant, [(len(one.tokens), 1) for one in running if one.is_decoding])
+        if sequence.is_decoding and job.due:
+            shared = self._shared_step(job.variant)
             left = max(job.expected_tokens - sequence.generated - 1, 0)
             yield _Deadline(sequence, job.due - left * shared - self._now, shared, strict=False)
 
@@ -73,11 +74,17 @@ def is_favoured(sequence: Sequence) -> bool:
     return sequence.job.priority > 0 or (sequence.is_decoding and sequence.job.token_seconds is not None)
 
 
-def _holds_back(deadline: _Deadline, sequence: Sequence) -> bool:
+def can_wait(due: float | None, earlier: float, now: float) -> bool:
+    """Whether a reply keeps half of its time if it waits for another to end. If not, both gain from one batch."""
+    return due is None or due - earlier > earlier - now
+
+
+def _holds_back(deadline: _Deadline, sequence: Sequence, now: float) -> bool:
     holder = deadline.holder.job
     if holder.priority != sequence.job.priority:
         return holder.priority > sequence.job.priority
     if is_favoured(sequence) or (sequence.is_decoding and not deadline.strict):
         return False
-    # An earlier deadline goes first.
-    return sequence.job.due is None or (holder.due or math.inf) <= sequence.job.due
+    if deadline.strict:  # an earlier deadline goes first
+        return sequence.job.due is None or (holder.due or math.inf) <= sequence.job.due
+    return can_wait(sequence.job.due, holder.due or math.inf, now)

@@ -4,7 +4,7 @@ A new option is a field of Sampling, and a function listed under the field's nam
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -15,11 +15,35 @@ from vinotap_service.engine.logprobs import Floats, peak_of, top_indices
 
 Indices = NDArray[np.intp]
 # Given the logits, the reply's distinct tokens and their counts, returns some tokens and their new logits.
-Processor = Callable[[Floats, Indices, Floats], tuple[Indices, Floats]]
+Processor = Callable[[Floats, Indices, Floats], tuple[Indices | slice, Floats]]
 Step = TypeVar("Step")
 
 # Dividing by less than this overflows, and would pick the likeliest token anyway.
 GREEDY_BELOW = 1e-5
+_FEW_BIASES = 1000
+
+
+class Bias(Mapping[int, float]):
+    """A bias for many tokens, as one row. It crosses to the worker as a block, and a step adds it in one pass."""
+
+    def __init__(self, bias: Mapping[int, float]) -> None:
+        tokens = np.fromiter(bias.keys(), np.intp, len(bias))
+        self.row = np.zeros(tokens.max() + 1, np.float32)
+        self.row[tokens] = np.fromiter(bias.values(), np.float32, len(bias))
+
+    def __getitem__(self, token: int) -> float:
+        if not 0 <= token < len(self.row):
+            raise KeyError(token)
+        return float(self.row[token])
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(len(self.row)))
+
+    def __len__(self) -> int:
+        return len(self.row)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Bias) and np.array_equal(self.row, other.row)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +58,10 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     repetition_window: int = -1  # how many of the latest tokens the repetition penalty covers; -1 for all
+
+    def __post_init__(self) -> None:
+        if len(self.logit_bias) > _FEW_BIASES and not isinstance(self.logit_bias, Bias):
+            object.__setattr__(self, "logit_bias", Bias(self.logit_bias))
 
 
 def truncates(sampling: Sampling) -> bool:
@@ -150,6 +178,9 @@ def _repetition_penalty(penalty: float, recent: deque[int]) -> Processor:
 
 
 def _logit_bias(bias: Mapping[int, float], recent: deque[int]) -> Processor:
+    if isinstance(bias, Bias):
+        row, span = bias.row, slice(len(bias))
+        return lambda logits, generated, counts: (span, logits[span] + row)
     tokens, values = np.fromiter(bias.keys(), np.intp), np.fromiter(bias.values(), np.float32)
     return lambda logits, generated, counts: (tokens, logits[tokens] + values)
 

@@ -4,18 +4,22 @@ import bisect
 import itertools
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 from vinotap_service.engine.job import Tile
 from vinotap_service.engine.pacing import Costs, Pacer, Span, is_favoured
 from vinotap_service.engine.runner import MAX_DRAFT_ROWS
 from vinotap_service.engine.sequence import Sequence
+from vinotap_service.engine.shares import Shares, flow_of
 
 # A job with no deadline queues as if it had this one, so that a flow of urgent ones cannot starve it.
 QUEUE_PATIENCE_SECONDS = 30
 _DOUBLING_DEPTH = 1400  # the position at which attention costs as much as the rest, measured on a small Llama
+_CONTESTED_PARTS = 4  # beside other flows, a step prefills only this part of its budget, so that none waits long
+_RIDE_ALONG = 1.25  # sequences that are ahead of their share may lengthen a step by this factor
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +28,7 @@ class SchedulerConfig:
     max_sequences: int = 64
     turn_tokens: int = 256  # the least that a sequence may generate before waiting ones can preempt it
     speculation: bool = True
+    equal_tokens_from: int | None = None  # sequences; see Shares
 
 
 @dataclass(slots=True)
@@ -36,6 +41,17 @@ class Scheduled:
     logit_rows: int
     draft: tuple[int, ...] = ()  # guesses at the tokens from `end` on
     branches: tuple[int, ...] = ()  # tokens to try at `end`, each apart from the others
+    image_tokens: int = 0  # that it encodes
+    is_rider: bool = False  # it is ahead of its share, and joins only because that costs little
+    new_tokens: int = field(init=False)  # that it yields, without drafts
+
+    def __post_init__(self) -> None:
+        sequence = self.sequence
+        self.new_tokens = (self.end == len(sequence.tokens)) * (1 if sequence.prefilled else sequence.job.choices)
+
+    @property
+    def spans(self) -> list[Span]:
+        return [(self.start, 1)] * len(self.branches) or [(self.start, self.end - self.start)]
 
     def add_draft(self, tokens: list[int]) -> None:
         """A draft takes only free blocks, so it never causes a preemption."""
@@ -49,7 +65,8 @@ class Scheduler:
     """A running sequence holds the blocks that its tokens need, and a waiting one holds none.
 
     The lists are in order of priority and deadline. The first running sequence is never preempted to let another grow,
-    and a sequence yields its turn only after generating, so every sequence makes progress.
+    and a sequence yields its turn only after generating, so every sequence makes progress. That order holds within a
+    tenant. Between tenants, places go to whoever holds the fewest, and steps are divided by `Shares`.
     """
 
     def __init__(self, config: SchedulerConfig, is_encoded: Callable[[bytes, Tile], bool], costs: Costs | None) -> None:
@@ -60,6 +77,7 @@ class Scheduler:
         self._costs = costs
         self._config = config
         self._is_encoded = is_encoded
+        self._shares = Shares(costs, config.equal_tokens_from)
         self._tickets = itertools.count()
 
     def add(self, sequence: Sequence) -> None:
@@ -94,26 +112,53 @@ class Scheduler:
         """Variants cannot share a step, so they take turns."""
         self._grow()
         self._admit()
+        due, ahead = self._shares.split(self.running, self.waiting, now := time.monotonic())
         if suspect := next((one for one in self.running if one.cache.computed < one.alone_until), None):
             return self._fill([suspect], Pacer([], None, 0))
-        pacer, last_turns = Pacer(self.running, self._costs, time.monotonic()), dict[str, float]()
-        for sequence in self.running:
+        pacer, last_turns = Pacer(due, self._costs, now), dict[str, float]()
+        for sequence in due:
             last_turns[sequence.job.variant] = max(last_turns.get(sequence.job.variant, 0), sequence.served_at)
         plans = (
-            self._fill(self._running(variant), pacer) for variant in sorted(last_turns, key=last_turns.__getitem__)
+            self._fill(_of_variant(due, variant), pacer) for variant in sorted(last_turns, key=last_turns.__getitem__)
         )
         # Deadlines can hold each other back in a cycle. The step then ignores them.
-        return next(filter(None, plans), None) or (
-            self._fill(self._running(self.running[0].job.variant), Pacer([], None, 0)) if self.running else []
+        batch = next(filter(None, plans), None) or (
+            self._fill(_of_variant(due, due[0].job.variant), Pacer([], None, 0)) if due else []
         )
+        return batch + self._riders(batch, ahead, pacer)
 
-    def _running(self, variant: str) -> list[Sequence]:
-        return [sequence for sequence in self.running if sequence.job.variant == variant]
+    def charge(self, batch: list[Scheduled], seconds: float) -> None:
+        """Riders pay only for what they added."""
+        riders, others = [one for one in batch if one.is_rider], [one for one in batch if not one.is_rider]
+        added = 1 - self._cost(others) / self._cost(batch) if riders else 0
+        for group, part in (others, 1 - added), (riders, added):
+            self._shares.charge(group, part * seconds)
+
+    def _cost(self, batch: list[Scheduled]) -> float:
+        assert self._costs
+        step = self._costs.step(batch[0].sequence.job.variant, [span for one in batch for span in one.spans])
+        return step + self._costs.picture(sum(one.image_tokens for one in batch))
+
+    def _riders(self, batch: list[Scheduled], ahead: list[Sequence], pacer: Pacer) -> list[Scheduled]:
+        """A few more decodes cost a step little, so leaving them out would waste the machine."""
+        if not (batch and ahead and self._costs) or self._shares.by_tokens:
+            return []
+        variant, spans = batch[0].sequence.job.variant, [span for one in batch for span in one.spans]
+        riders: list[Scheduled] = []
+        longest = _RIDE_ALONG * self._costs.step(variant, spans)
+        room = self._config.step_tokens - sum(length for _, length in spans)
+        for sequence in [one for one in _of_variant(ahead, variant) if one.is_decoding and one.uncomputed == 1]:
+            spans.append((start := sequence.cache.computed, 1))
+            if len(riders) >= room or self._costs.step(variant, spans) > longest or not pacer.allows(sequence, spans):
+                break
+            riders.append(Scheduled(sequence, start, start + 1, 1, is_rider=True))
+        return riders
 
     def _fill(self, sequences: list[Sequence], pacer: Pacer) -> list[Scheduled]:
         """Spends one step's token budget: on decodes first, then on prefills."""
         batch, spans, any_decode = [], list[Span](), any(sequence.is_decoding for sequence in self.running)
         tokens_left, may_encode, branched = self._config.step_tokens, True, 0
+        prefill_left = math.ceil(tokens_left / _CONTESTED_PARTS) if self._shares.contested else tokens_left
         for sequence in sorted(sequences, key=_share_order):
             if tokens_left <= 0:
                 break
@@ -128,11 +173,14 @@ class Scheduler:
                     branched += len(branches)
                 continue
             # Deep in a prompt each token costs more, so chunks shrink to keep decode latency steady.
-            affordable = math.ceil(tokens_left / (1 + start / _DOUBLING_DEPTH)) if any_decode else tokens_left
+            most = tokens_left if sequence.is_decoding else max(min(tokens_left, prefill_left), 0)
+            affordable = math.ceil(most / (1 + start / _DOUBLING_DEPTH)) if any_decode else most
             for length in _halvings(min(sequence.uncomputed, affordable)):
                 end, image_tokens = self._cut(sequence, start + length, may_encode)
                 if end > start and pacer.allows(sequence, [*spans, (start, end - start)], image_tokens):
-                    batch.append(Scheduled(sequence, start, end, max(0, end - max(start, sequence.first_wanted))))
+                    logit_rows = max(0, end - max(start, sequence.first_wanted))
+                    batch.append(Scheduled(sequence, start, end, logit_rows, image_tokens=image_tokens))
+                    prefill_left -= 0 if sequence.is_decoding else end - start
                     spans.append((start, end - start))
                     tokens_left, may_encode = tokens_left - (end - start), may_encode and not image_tokens
                     break
@@ -140,36 +188,59 @@ class Scheduler:
 
     def spare_tokens(self, batch: list[Scheduled]) -> int:
         """The room for drafts in a step that only decodes. They never delay a prefill or another's latency target."""
-        if self.waiting or (len(batch) > 1 and any(one.sequence.job.token_seconds for one in batch)):
+        if (
+            self.waiting
+            or self._shares.by_tokens
+            or (len(batch) > 1 and any(one.sequence.job.token_seconds for one in batch))
+        ):
             return 0
         return min(self._config.step_tokens - len(batch), MAX_DRAFT_ROWS)
 
     def _grow(self) -> None:
-        """Finds a block for each new token, preempting the newest sequence of the lowest priority if needed."""
+        """Finds a block for each new token, preempting other sequences if needed."""
         index = 0
         while index < len(self.running):
             sequence = self.running[index]
             if sequence.cache.reserve(sequence.next_length):
                 index += 1
             else:
-                self._preempt(sequence if sequence.cache.outgrown_by(sequence.next_length) else self.running[-1])
+                self._preempt(
+                    sequence if sequence.cache.outgrown_by(sequence.next_length) else self._victim(self.running)
+                )
+                index = 0  # the victim may have stood before it
+
+    def _victim(self, sequences: list[Sequence]) -> Sequence:
+        """Of the lowest priority, the newest of the tenant that holds the most places."""
+        held = self._places()
+        return max(reversed(sequences), key=lambda one: (-one.job.priority, held[one.job.tenant]))
+
+    def _places(self) -> Counter[str]:
+        return Counter(sequence.job.tenant for sequence in self.running)
 
     def _admit(self) -> None:
         # Admitting as late as possible lets a prompt hit the prefix cached by those just before it.
-        while self.waiting and self._has_spare_tokens(self.waiting[0]):
-            first = self.waiting[0]
+        while self.waiting and (first := self._next_waiter(held := self._places())):
             if self._resume(first):
-                _insert(self.running, self.waiting.pop(0))
-            elif yielding := [sequence for sequence in self.running if _must_yield(sequence, first)]:
-                self._preempt(yielding[-1], to_the_back=not _takes_precedence(first, yielding[-1]))
+                self.waiting.remove(first)
+                _insert(self.running, first)
+            elif yielding := [sequence for sequence in self.running if _must_yield(sequence, first, held)]:
+                victim = self._victim(yielding)
+                self._preempt(victim, to_the_back=_had_its_turn(victim, first) and not _takes_precedence(first, victim))
             else:
                 return
+
+    def _next_waiter(self, held: Counter[str]) -> Sequence | None:
+        """Of the first of each tenant, the one whose tenant holds the fewest places."""
+        firsts = {sequence.job.tenant: sequence for sequence in reversed(self.waiting)}.values()
+        return min(
+            filter(self._has_spare_tokens, firsts), key=lambda one: (held[one.job.tenant], one.order), default=None
+        )
 
     def _has_spare_tokens(self, waiter: Sequence) -> bool:
         wanted = sum(
             self._cut(sequence, len(sequence.tokens), may_encode=True)[0] - sequence.cache.computed
             for sequence in self.running
-            if sequence.uncomputed > 1 and sequence.order <= waiter.order
+            if sequence.uncomputed > 1 and sequence.order <= waiter.order and flow_of(sequence) == flow_of(waiter)
         )
         return wanted < self._config.step_tokens
 
@@ -216,6 +287,10 @@ class Scheduler:
         return end, encoded
 
 
+def _of_variant(sequences: list[Sequence], variant: str) -> list[Sequence]:
+    return [sequence for sequence in sequences if sequence.job.variant == variant]
+
+
 def _share_order(sequence: Sequence) -> tuple[bool, bool, float]:
     return not is_favoured(sequence), sequence.uncomputed > 1, sequence.served_at if sequence.branches else 0
 
@@ -236,7 +311,12 @@ def _takes_precedence(waiter: Sequence, running: Sequence) -> bool:
     return waiter.job.due is not None and waiter.order < running.order
 
 
-def _must_yield(running: Sequence, waiter: Sequence) -> bool:
+def _had_its_turn(running: Sequence, waiter: Sequence) -> bool:
     ends_soon = (running.job.due or math.inf) < time.monotonic() + QUEUE_PATIENCE_SECONDS
-    had_its_turn = running.job.priority == waiter.job.priority and len(running.tokens) >= running.turn_ends_at
-    return _takes_precedence(waiter, running) or (had_its_turn and not ends_soon)
+    return running.job.priority == waiter.job.priority and len(running.tokens) >= running.turn_ends_at and not ends_soon
+
+
+def _must_yield(running: Sequence, waiter: Sequence, held: Counter[str]) -> bool:
+    """To another tenant it yields only if its own holds more places, and at once if that evens them out."""
+    surplus = 1 if running.job.tenant == waiter.job.tenant else held[running.job.tenant] - held[waiter.job.tenant]
+    return surplus > 1 or (surplus == 1 and (_takes_precedence(waiter, running) or _had_its_turn(running, waiter)))

@@ -1,6 +1,6 @@
-"""The engine of a speech model. A job is one window of up to 30 seconds, and windows run in the order of arrival.
+"""The engine of a speech model. A job is one window of up to 30 seconds, and tenants take turns by the window.
 
-A recording submits its next window when the last has ended, so recordings take turns.
+A recording submits its next window when the last has ended, so a tenant's recordings take turns too.
 """
 
 import time
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from vinotap_service.engine.job import BaseJob, Failed, Finished, Output, Started
 from vinotap_service.engine.logprobs import Floats
 from vinotap_service.engine.stepper import Load, Updates
+from vinotap_service.engine.tenant_turns import TenantTurns
 from vinotap_service.engine.transcription_rules import SpeechTokens, allowed_logprobs
 
 Result = TypeVar("Result")
@@ -79,6 +80,7 @@ class TranscriptionEngine:
         self._runner, self._tokens, self._token_bytes = runner, tokens, token_bytes
         self._queue: dict[WindowJob, Stepped[Heard]] = {}
         self._running: WindowJob | None = None
+        self._turns = TenantTurns()
 
     @property
     def idle(self) -> bool:
@@ -97,12 +99,12 @@ class TranscriptionEngine:
         """A job has three updates, so its reader is never far behind."""
 
     def step(self) -> Updates:
-        job, work = next(iter(self._queue.items()))
-        if job is not self._running:
-            self._running = job
+        if (job := self._running) is None or job not in self._queue:
+            self._running = job = min(self._queue, key=self._turns.place)
+            self._turns.take(job, self._queue)
             return [(job, Started(0, time.monotonic()))]
         try:
-            next(work)
+            next(self._queue[job])
         except StopIteration as end:
             self.cancel(job)
             return [(job, Output(end.value)), (job, Finished())]

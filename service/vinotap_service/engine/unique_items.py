@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import time
 from typing import Any, NamedTuple, Self
 
 from llguidance import LLMatcher
@@ -11,6 +12,7 @@ _NOTE = "// unique items: "
 _BLANKS = b" \t\r\n"
 _STRING = re.compile(rb'"(?:[^"\\]|\\.)*"')
 _ALPHABET = bytes(dict.fromkeys([*b'x1",]}', *range(0x20, 0xF5)]))  # the likeliest to be allowed come first
+_LONGEST_REST = 1024
 
 
 class _Open(NamedTuple):
@@ -64,22 +66,28 @@ class UniqueItems:
                 following._read(byte)
         return following
 
-    def forbids(self, token: int, matcher: LLMatcher) -> bool:
-        """Whether the token repeats an item, or leaves no way on but to repeat one."""
+    def forbids(self, token: int, matcher: LLMatcher, give_up_at: float) -> bool:
+        """Whether the token repeats an item, or leaves no way on but to repeat one. `give_up_at` is a thread_time()."""
         state = self.after(token)
-        return state._repeated or not all(state._can_differ(one, token, matcher) for one in state._open if one.texts)
+        arrays = (one for one in state._open if one.texts)
+        return state._repeated or not all(state._can_differ(one, token, matcher, give_up_at) for one in arrays)
 
-    def _can_differ(self, array: _Open, token: int, matcher: LLMatcher) -> bool:
-        """Whether the grammar allows a byte that leads away from all earlier items."""
+    def _can_differ(self, array: _Open, token: int, matcher: LLMatcher, give_up_at: float) -> bool:
+        """Whether the grammar allows a byte that leads away from all earlier items. True also if that takes too long
+        to find out: a repeated item is still caught at its end."""
         if array.start is None or array.name is not None:
             return True
         begun = self._text[array.start :]
         taken: dict[bytes, set[int]] = {}  # for each way to go on, the next bytes of the earlier items
         for rest in (text[len(begun) :] for text in array.texts if text.startswith(begun)):
+            if len(rest) > _LONGEST_REST or time.thread_time() > give_up_at:
+                return True
             for length in range(len(rest) + 1):
                 taken.setdefault(rest[:length], set()).update(rest[length : length + 1])
         for byte in _ALPHABET if taken else ():
             for way, usual in taken.items():
+                if time.thread_time() > give_up_at:
+                    return True
                 if byte in usual or not _sets_apart(begun + way, byte, array.texts):
                     continue
                 tokens = [token, *(self._byte_tokens.get(one, -1) for one in (*way, byte))]

@@ -101,7 +101,7 @@ class HostedModel:
     def require_available(self) -> None:
         """Fails at once during start-up or a retry, so that the client can try another replica."""
         if self.state is ModelState.FAILED:
-            raise model_failed(self.name, self.failure)
+            raise self._refusal()
         if self.starting or self.failure:
             raise RequestError(Reason.MODEL_LOADING, f"The model {self.name} is loading. {self.activity}.")
 
@@ -198,7 +198,11 @@ class HostedModel:
         self.failure = why
         self._metrics.failures.labels(self.name).inc()
         self._enter(ModelState.FAILED)
-        self.answer_waiting(lambda: model_failed(self.name, why))
+        self.answer_waiting(self._refusal)
+
+    def _refusal(self) -> RequestError:
+        """The Python client knows the last sentence, and then tries all other replicas."""
+        return RequestError(Reason.MODEL_FAILED, f"{model_failed(self.name, self.failure)} The request was not run.")
 
     def answer_waiting(self, answer: Callable[[], TaskModel | RequestError]) -> None:
         waiting, self.waiting = self.waiting, set()

@@ -46,7 +46,7 @@ class Loader:
     def __init__(self, settings: Settings, helpers: Helpers) -> None:
         self.devices: list[str] = []  # known once a worker has looked
         self._limits = settings.limits
-        self._helpers = helpers
+        self.helpers = helpers
         self.fetcher = Fetcher(AddressPolicy(settings.security.allow_image_host), settings.limits)
         self._turns: dict[str, Turns] = defaultdict(Turns)
 
@@ -65,7 +65,7 @@ class Loader:
         """A job can be left when the context ends only if the service is shutting down."""
         child, engine, model = await self.start_child("worker", "vinotap_service.worker.main:main"), None, None
         # An image helper takes seconds to import what its tiler needs, which it can do while the worker loads.
-        tiler = Remote(self._helpers.images, partial(new_tiler, files.folder))
+        tiler = Remote(self.helpers.images, partial(new_tiler, files.folder))
         sees = files.task is Task.GENERATE and "vision_config" in files.folder.config
         importing = asyncio.gather(*[tiler.call(bool)] if sees else [], return_exceptions=True)
         try:
@@ -74,7 +74,7 @@ class Loader:
             facts, self.devices = ready.facts, ready.facts.devices
             turns, preempted = self._turns[facts.device], metrics.preemptions.labels(settings.name).inc
             engine = EngineClient(settings.name, child, ready, turns, self._limits.stall_timeout, preempted)
-            parts = ModelParts(settings, self._limits, files, facts, self._helpers, engine, metrics)
+            parts = ModelParts(settings, self._limits, files, facts, self.helpers, engine, metrics)
             model = await asyncio.to_thread(self._new_model, parts)
             if isinstance(model, ServedModel):
                 processor = model.processor

@@ -30,7 +30,7 @@ class Host:
         self._loader = loader
         self._metrics = metrics
         self._limit_mb = settings.operation.max_loaded_mb
-        self._room = self._limit_mb * MIB if self._limit_mb else resources.available_memory()
+        self.room = self._limit_mb * MIB if self._limit_mb else resources.available_memory()  # bytes, for all models
         self._measured: dict[HostedModel, int] = {}
         self._lives: list[asyncio.Task[None]] = []
         self._identifying: list[asyncio.Task[None]] = []
@@ -112,7 +112,7 @@ class Host:
         report = partial(setattr, model, "activity")
         files = await self._loader.fetch(model.settings, report)
         model.card = replace(model.card, task=files.task)
-        if self._limit_mb and files.weight_bytes > self._room:
+        if self._limit_mb and files.weight_bytes > self.room:
             size = f"{files.weight_bytes // MIB} MiB of weights"
             raise StartupError(f"{model.name} has {size}, and --max-loaded-mb is {self._limit_mb}; raise it.")
         await self._make_room(model, self._measured.get(model) or files.estimated_bytes(model.settings.options))
@@ -137,7 +137,7 @@ class Host:
     def _fits(self, needed: int, loaded: list[HostedModel]) -> bool:
         # Other processes, such as replicas, may have taken memory that was free at start.
         is_free = self._limit_mb is not None or needed <= resources.available_memory()
-        return is_free and sum(one.footprint for one in loaded) + needed <= self._room
+        return is_free and sum(one.footprint for one in loaded) + needed <= self.room
 
 
 def _suffix_of(name: str, model: HostedModel) -> str:

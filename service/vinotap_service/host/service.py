@@ -14,12 +14,14 @@ from typing import TypeVar, cast
 from vinotap_service.budgets.sensors import Reading, Sensors
 from vinotap_service.config.schema import Settings, StoreOptions
 from vinotap_service.conversations.store import Store
-from vinotap_service.errors import Reason, RequestError, invalid, making_progress, shutting_down
+from vinotap_service.errors import RequestError, invalid, making_progress, shutting_down
+from vinotap_service.host.admission import place
 from vinotap_service.host.lifecycle import HostedModel
 from vinotap_service.host.loader import Loader
 from vinotap_service.host.registry import Host
 from vinotap_service.keys import Keys
 from vinotap_service.models.tasks import Task
+from vinotap_service.tasks.accounts import Accounts
 from vinotap_service.tasks.generate.history import Conversations
 from vinotap_service.tasks.generate.request import Budget
 from vinotap_service.tasks.metrics import Metrics, Occupancy
@@ -59,8 +61,10 @@ class Service:
         self.conversations = Conversations(self.store, settings.conversations.store_mb)
         self.started_at = time.monotonic()
         self.reading = Reading()
-        self.metrics = Metrics(lambda: {model.name: occupancy_of(model) for model in self.host.models})
+        self._accounts = Accounts(keys, self.limits)
+        self.metrics = Metrics(lambda: {model.name: occupancy_of(model) for model in self.host.models}, self._accounts)
         self.host: Host = Host(settings, self.metrics, loader)
+        loader.helpers.watch(self.host.changes.notify)
         self._stopping = False
         self._chores: list[asyncio.Task[None]] = []
 
@@ -69,16 +73,16 @@ class Service:
         if self._stopping:
             return State.STOPPING
         models = self.host.models
-        return (
-            State.LOADING if any(one.starting for one in models) or all(one.failure for one in models) else State.READY
-        )
+        cannot_serve = self.loader.helpers.failure or all(one.failure for one in models)
+        return State.LOADING if cannot_serve or any(one.starting for one in models) else State.READY
 
     @property
     def detail(self) -> str:
         starting = (one.activity for one in self.host.models if one.starting)
         # Without the causes, which may hold paths: a gateway shows this to callers with no key.
-        failures = " ".join(f"{one.name} has failed." for one in self.host.models if one.failure)
-        return "Shutting down" if self._stopping else next(starting, failures)
+        failures = [f"{one.name} has failed." for one in self.host.models if one.failure]
+        faults = " ".join([*failures, self.loader.helpers.failure]).strip()
+        return "Shutting down" if self._stopping else next(starting, faults)
 
     async def start(self) -> None:
         """Raises StartupError if the default model cannot be loaded."""
@@ -147,15 +151,13 @@ class Service:
             model.require_available()
         # Requests that wait for another model to load take no place from this one.
         admitted = len(model.waiting) + sum(len(one.leases) for one in self.host.models)
-        if admitted >= self.limits.max_requests + spare:
-            message = f"The service is busy with {admitted} requests, its limit (--max-requests). Try again."
-            raise RequestError(Reason.OVERLOADED, message)
-        async with model.lease(self._bound(budget or Budget())) as served:
-            if task:  # it may not have been known before
-                self.host.require_task(model, task)
-            if keep_alive is not None:
-                model.keep_alive(keep_alive if 0 <= keep_alive < _FOR_EVER_SECONDS else math.inf)
-            yield served
+        with place(self._accounts, caller.tenant, admitted, self.limits.max_requests + spare, caller.is_admitted):
+            async with model.lease(self._bound(budget or Budget())) as served:
+                if task:  # it may not have been known before
+                    self.host.require_task(model, task)
+                if keep_alive is not None:
+                    model.keep_alive(keep_alive if 0 <= keep_alive < _FOR_EVER_SECONDS else math.inf)
+                yield served
 
     @asynccontextmanager
     async def _bound(self, budget: Budget) -> AsyncIterator[None]:

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 
 from vinotap_service.processes import children, ports
@@ -17,21 +18,28 @@ _FIRST_BACKOFF, _LONGEST_BACKOFF, _STABLE_SECONDS = 0.5, 30.0, 60
 
 class Supervised:
     def __init__(
-        self, name: str, command: list[str], variables: dict[str, object], listener: socket.socket | None = None
+        self,
+        name: str,
+        command: list[str],
+        variables: dict[str, object],
+        listener: socket.socket | None = None,
+        at_first: Mapping[str, object] | None = None,
     ) -> None:
+        """`at_first` holds variables that a restart does not get."""
         self.name = name
         self.has_served = False
+        self.report = ""  # from its last pulse
         self._command = command
         self._variables = variables
         self.listener = listener
         self._backoff = _FIRST_BACKOFF
         self._pulses, self._their_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self.start()
+        self.start(at_first)
 
-    def start(self) -> None:
+    def start(self, extra: Mapping[str, object] | None = None) -> None:
         self._heard()  # what the last process left
         handed = {children.PULSE: self._their_end} | ({ports.LISTENER: self.listener.fileno()} if self.listener else {})
-        environment = {name: str(value) for name, value in (self._variables | handed).items()}
+        environment = {name: str(value) for name, value in {**self._variables, **(extra or {}), **handed}.items()}
         self.process = children.spawn(
             "vinotap_service", *self._command, environment=environment, inherit=list(handed.values())
         )
@@ -40,9 +48,9 @@ class Supervised:
         self._restart_at: float | None = None
         self._kill_at: float | None = None
 
-    def successor(self) -> "Supervised":
+    def successor(self, at_first: Mapping[str, object] | None = None) -> "Supervised":
         """Another like this one, on the same listener. If it cannot start, it is tried again."""
-        successor = Supervised(self.name, self._command, self._variables, self.listener)
+        successor = Supervised(self.name, self._command, self._variables, self.listener, at_first)
         successor.has_served = True
         return successor
 
@@ -91,5 +99,6 @@ class Supervised:
 
     def _heard(self) -> bool:
         with suppress(BlockingIOError):
-            return bool(os.read(self._pulses, 65536))
+            self.report = os.read(self._pulses, 65536).decode().splitlines()[-1]
+            return True
         return False

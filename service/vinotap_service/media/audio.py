@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from vinotap_service import installation
 from vinotap_service.errors import Reason, RequestError, over_limit
 
 if TYPE_CHECKING:
@@ -39,13 +40,17 @@ class Piece:
 
 def import_decoders() -> None:
     """PyAV is imported only where recordings are decoded."""
-    import av  # noqa: F401
+    if installation.has_extra("audio"):
+        import av  # noqa: F401
 
 
 class AudioReader:
     """Reads forwards only. It holds the file, but no more samples than were asked for."""
 
     def __init__(self, data: bytes, field: str, max_minutes: float) -> None:
+        if not installation.has_extra("audio"):
+            problem = f"{field} is a recording, which this server cannot decode until the operator installs"
+            raise RequestError(Reason.UNSUPPORTED, f"{problem} {installation.advice('audio')}.", field)
         self._data, self._field, self._max_minutes = data, field, max_minutes
         self._frames = self._decode()
         self._held, self._position = NO_SAMPLES, 0  # decoded samples, and where the first of them lies

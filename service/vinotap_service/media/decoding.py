@@ -5,25 +5,40 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import numpy as np
-import pillow_heif
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
+from vinotap_service import installation
 from vinotap_service.errors import Reason, RequestError, gist, over_limit
 
-pillow_heif.register_heif_opener()
 Image.MAX_IMAGE_PIXELS = None  # open_picture has its own, settable limit
 
 # Pillow knows more formats, but some of them run other programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF")
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
 _SRGB = ImageCms.createProfile("sRGB")
+
+if installation.has_extra("heif"):
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
 
 
 def open_picture(data: bytes, field: str, max_megapixels: float) -> Image.Image:
     """Reads the header only."""
+    reads_heif = installation.has_extra("heif")
+    if not reads_heif and _is_heif(data):
+        problem = f"{field} is a HEIC picture. Send a JPEG or a PNG, or have the operator install"
+        raise RequestError(Reason.UNSUPPORTED, f"{problem} {installation.advice('heif')}.", field)
     with blaming(field):
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        image = Image.open(io.BytesIO(data), formats=(*_FORMATS, "HEIF") if reads_heif else _FORMATS)
     require_megapixels(image.size, field, max_megapixels)
     return image
+
+
+def _is_heif(data: bytes) -> bool:
+    """AVIF has the same container and may have one of the same brands, but then lists its own too."""
+    box = data[: min(int.from_bytes(data[:4]), 256)]
+    return box[4:8] == b"ftyp" and box[8:12] in _HEIF_BRANDS and not (b"avif" in box or b"avis" in box)
 
 
 def require_megapixels(size: tuple[int, int], field: str, limit: float, where: str = "") -> None:

@@ -21,6 +21,7 @@ from vinotap_service.resources import MIB
 Resolver = Callable[[str], Awaitable[list[str]]]
 
 _MAX_REDIRECTS = 5
+_PIECE = 16_384  # characters of a data URI
 _CONNECT_SECONDS = 5  # for each address, so that one dead address leaves time for the next
 _HEADERS = {"Accept": "image/*,*/*;q=0.5", "Accept-Encoding": "identity", "User-Agent": "vinotap"}
 _INVALID = {Picture: Reason.INVALID_IMAGE, Document: Reason.INVALID_DOCUMENT, Recording: Reason.INVALID_AUDIO}
@@ -73,7 +74,7 @@ class Fetcher:
         if isinstance(part.source, bytes):
             return part.source
         if part.source[:5].lower() == "data:":
-            return _read_data_uri(part.source, part.field, _INVALID[type(part)])
+            return await _read_data_uri(part.source, part.field, _INVALID[type(part)])
         try:
             async with asyncio.timeout(self._limits.image_timeout):
                 return await self._download(httpx.URL(part.source.strip()), spend)
@@ -131,17 +132,29 @@ class Fetcher:
         return httpx.create_ssl_context()
 
 
-def _read_data_uri(uri: str, field: str, reason: Reason) -> bytes:
+async def _read_data_uri(uri: str, field: str, reason: Reason) -> bytes:
     header, comma, payload = uri.partition(",")
     try:
         if not comma:
             raise ValueError("it has no comma")
         if not header.strip().lower().endswith("base64"):
-            return unquote_to_bytes(payload)
+            return await _unquoted(payload)
         with suppress(ValueError):  # the usual form needs none of the copies below
             return binascii.a2b_base64(payload, strict_mode=True)
         # Encoders differ in line breaks, padding and alphabet.
-        data = unquote_to_bytes(payload).translate(_URL_SAFE_TO_STANDARD, delete=b" \t\r\n").rstrip(b"=")
+        data = (await _unquoted(payload)).translate(_URL_SAFE_TO_STANDARD, delete=b" \t\r\n").rstrip(b"=")
         return binascii.a2b_base64(data + b"=" * (-len(data) % 4), strict_mode=True)
     except ValueError as error:
         raise RequestError(reason, f"{field} is not a valid data URI: {gist(error)}.", field) from None
+
+
+async def _unquoted(text: str) -> bytes:
+    """In pieces, since each escape takes a turn of a Python loop, and a hundred bytes."""
+    pieces, start = [], 0
+    while start < len(text):
+        end = start + _PIECE
+        end = escape if (escape := text.rfind("%", end - 2, end)) >= 0 else end
+        pieces.append(unquote_to_bytes(text[start:end]))
+        start = end
+        await asyncio.sleep(0)
+    return b"".join(pieces)

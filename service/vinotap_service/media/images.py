@@ -1,6 +1,5 @@
 """Has a helper cut images into tiles, and remembers the result by content."""
 
-import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
@@ -15,6 +14,7 @@ from vinotap_service.chat.tokenizer import TooManyTokensError
 from vinotap_service.media.documents.processor import DocumentProcessor
 from vinotap_service.media.tiling import CutPicture, PictureCutter, Zoom
 from vinotap_service.processes.helpers import Remote
+from vinotap_service.processes.threads import on_thread
 
 # Gives the text that stands for an image, where the tiler cannot: on the fallback engine, only the worker knows it.
 Expand = Callable[[NDArray[Any]], Awaitable[str]]
@@ -33,7 +33,7 @@ class ImageProcessor:
         """`taken` tokens of `max_length` are known to go to text."""
         if not pictures:
             return []
-        keys = await asyncio.to_thread(lambda: [_key_of(picture, tenant) for picture in pictures])
+        keys = await on_thread(lambda: [_key_of(picture, tenant) for picture in pictures])
         cuts = {key: cut for key in keys if (cut := self._cache.get(key))}
         # The headers alone can refuse a request, before any image is decoded.
         tokens = taken + sum(tile.length for key in keys if key in cuts for tile in cuts[key].tiles)
@@ -52,7 +52,7 @@ class ImageProcessor:
         return [cuts[key] for key in keys]
 
     async def cut_zoomed(self, picture: Picture, zoom: Zoom, tenant: str) -> CutPicture:
-        key = await asyncio.to_thread(_key_of, picture, tenant), zoom.edge
+        key = await on_thread(_key_of, picture, tenant), zoom.edge
         if cut := self._cache.get(key):
             return cut
         [image] = [one async for one in self._documents.render([picture])]

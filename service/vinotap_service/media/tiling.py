@@ -10,7 +10,17 @@ from PIL import Image
 
 from vinotap_service.chat.messages import Detail, Picture
 from vinotap_service.engine.job import Tile
+from vinotap_service.errors import Reason, RequestError
 from vinotap_service.media.decoding import decode_picture, open_picture
+from vinotap_service.processes.helpers import JOB_BYTES
+
+_LONGEST_SIDE = 1_000_000  # as in libpng. Scaling takes 48 bytes for each pixel of a side, however thin the picture.
+_BYTES_PER_PIXEL = 24  # while a transparent picture with a colour profile is put on white
+
+
+def decoding_bytes(max_megapixels: float) -> int:
+    """The memory that the largest picture may take."""
+    return max(JOB_BYTES, int(_BYTES_PER_PIXEL * 1e6 * min(max_megapixels, 1e9)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +73,7 @@ class PictureCutter:
     """Runs in a helper process, since a decoder cannot be interrupted."""
 
     def __init__(self, new_tiler: Callable[[], Tiler], max_megapixels: float) -> None:
+        Image.init()  # imports the decoders, once for all the helpers that are forked with it
         self._tiler = new_tiler()
         self._max_megapixels = max_megapixels
 
@@ -84,7 +95,11 @@ class PictureCutter:
         return CutPicture(layout.text, tiles, suggested)
 
     def _open(self, picture: Picture) -> Image.Image:
-        return open_picture(picture.data, picture.field, self._max_megapixels)
+        image = open_picture(picture.data, picture.field, self._max_megapixels)
+        if max(image.size) > _LONGEST_SIDE:
+            message = f"{picture.field} is {image.width}x{image.height} pixels, and a side may have {_LONGEST_SIDE:,}."
+            raise RequestError(Reason.INVALID_IMAGE, message, picture.field)
+        return image
 
 
 def _key_of(pixels: NDArray[Any]) -> bytes:

@@ -5,11 +5,11 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 
 import openvino as ov
 
+from vinotap_service import installation
 from vinotap_service.config.schema import ModelOptions
 from vinotap_service.engine.cache.group import CacheSpec
 from vinotap_service.engine.runner import Chunk, Draft, tables_for
@@ -89,6 +89,11 @@ def load_model(
     paged_only = {"--ranks": variants, "--adapter": adapters, "--kernels native": options.kernels == "native"}
     if why and (flag := next(filter(paged_only.get, paged_only), "")):
         raise StartupError(f"{folder.name} runs on the fallback engine ({why}), so leave out {flag}.")
+    if why and not installation.has_extra("convert"):
+        raise StartupError(
+            f"{folder.name} runs on the fallback engine ({why}), which needs torch; "
+            f"install {installation.advice('convert')}."
+        )
     for name, graph in variants.items():
         if wrong := find_disagreement(folder, graph, lora, options, report):
             raise StartupError(f"{folder.name} cannot run as {name}: {wrong}; leave out --ranks.")
@@ -106,7 +111,7 @@ def load_model(
             context = runner.capacity
             log.warning("The cache holds %d tokens, which limits the context; --kv-cache-mb sets its size", context)
     identity = (
-        (weights_digest(folder, options.cache_dir), lora.digest, folder.config, ov.__version__, version("vinotap")),
+        (weights_digest(folder, options.cache_dir), lora.digest, folder.config, ov.__version__, installation.version()),
         (why, runner.device, runner.precision, runner.kernels, sorted(options.ov_config.items())),
     )
     return LoadedModel(folder, runner, weights, size, context, hashlib.sha256(repr(identity).encode()).hexdigest())

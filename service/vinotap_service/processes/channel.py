@@ -11,6 +11,7 @@ import struct
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NoReturn, Self
 
@@ -22,6 +23,7 @@ from vinotap_service.processes import children
 log = logging.getLogger("vinotap_service.processes")
 
 _LENGTH = struct.Struct("!Q")
+_endings = ThreadPoolExecutor(thread_name_prefix="endings")  # so that a kill waits behind no other work
 
 
 class Channel:
@@ -41,6 +43,10 @@ class Channel:
         """Raises EOFError once the parent has closed its end."""
         return pickle.load(self._incoming)
 
+    def close(self) -> None:
+        self._incoming.close()
+        self._connection.close()
+
 
 class Child:
     """The parent's end, on its event loop."""
@@ -52,7 +58,7 @@ class Child:
         self._ended: asyncio.Future[int] | None = None
 
     @classmethod
-    async def start(cls, role: str, function: str) -> Self:
+    async def start(cls, role: str, function: str, *inherit: int) -> Self:
         """`function` is "module:name", so that the parent need not import it. It is called with a Channel.
 
         An error that it raises is its last message.
@@ -61,7 +67,7 @@ class Child:
         with theirs:
             reader, writer = await asyncio.open_unix_connection(sock=ours)
             arguments = function, str(theirs.fileno()), *logs.configuration(), role
-            process = children.spawn(__name__, *arguments, inherit=[theirs.fileno()], apart=True)
+            process = children.spawn(__name__, *arguments, inherit=[theirs.fileno(), *inherit], apart=True)
 
         def end() -> int:
             with process:
@@ -92,8 +98,11 @@ class Child:
         """The process ends whether or not the result, its exit status, is awaited."""
         if not self._ended:
             self._writer.transport.abort()
-            self._ended = asyncio.get_running_loop().run_in_executor(None, self._end)
+            self._ended = self._begin_ending()
         return asyncio.shield(self._ended)
+
+    def _begin_ending(self) -> "asyncio.Future[int]":
+        return asyncio.get_running_loop().run_in_executor(_endings, self._end)
 
 
 def sendable(error: Exception, request_id: str = "") -> RequestError | StartupError:

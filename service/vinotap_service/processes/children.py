@@ -42,10 +42,11 @@ def follow_parent(number: signal.Signals = signal.SIGTERM) -> None:
         threading.Thread(target=_watch, args=(number,), name="lifeline", daemon=True).start()
 
 
-def pulse() -> None:
+def pulse(report: str = "") -> None:
+    """Tells the supervisor that this process is serving. `report` is one line."""
     if descriptor := os.environ.get(PULSE):
         with suppress(OSError):  # the parent is gone, or not reading
-            os.write(int(descriptor), b".")
+            os.write(int(descriptor), f"{report}\n".encode())
 
 
 def frozen_after(stall_timeout: float) -> float:

@@ -13,6 +13,7 @@ from vinotap import VinotapError, metadata
 from vinotap_service.errors import Reason, RequestError, gist
 from vinotap_service.host.service import Service
 from vinotap_service.keys import Keys
+from vinotap_service.processes.places import TENANT
 from vinotap_service.rpc.errors import Context, set_status
 from vinotap_service.tasks.metrics import Metrics
 from vinotap_service.tasks.model import Caller
@@ -44,6 +45,7 @@ async def handling(method: str, context: Context, service: Service) -> AsyncIter
     """Also turns a failure into a status, and swallows it. The guard has checked the key."""
     began, outcome, given = time.monotonic(), "ok", dict[str, Any](tuple(context.invocation_metadata() or ()))
     caller = identify(given.items(), service.keys)
+    TENANT.set(caller.tenant)
     tags = {"request_id": metadata.request_id(given.get(metadata.REQUEST_ID, ""))}
     caller.request_id = tags["request_id"]
     span = tracer.start_span(method, propagate.extract(given), trace.SpanKind.SERVER, tags)

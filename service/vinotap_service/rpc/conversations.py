@@ -1,6 +1,5 @@
 """ConversationService."""
 
-import asyncio
 import time
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -12,6 +11,7 @@ from vinotap_service.conversations import records
 from vinotap_service.conversations.store import Head, Key, Snapshot
 from vinotap_service.errors import Reason, RequestError, require_range
 from vinotap_service.host.service import Service
+from vinotap_service.processes.threads import on_thread
 from vinotap_service.rpc.calls import handling
 from vinotap_service.rpc.errors import Context
 
@@ -28,7 +28,7 @@ class ConversationServicer(conversation_pb2_grpc.ConversationServiceServicer):
             if not known.head.turns:
                 message = "There is no such conversation. It may have expired or been deleted."
                 raise RequestError(Reason.NOT_FOUND, message, "conversation_id")
-            return await asyncio.to_thread(_whole, known)
+            return await on_thread(_whole, known)
 
     async def ListConversations(
         self, request: pb.ListConversationsRequest, context: Context

@@ -1,6 +1,5 @@
 """EmbeddingService."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -13,6 +12,7 @@ from vinotap.v1.generation_pb2 import Prompt, Timing
 from vinotap_service.errors import invalid
 from vinotap_service.host.service import ModelRequest, Service
 from vinotap_service.models.tasks import Task
+from vinotap_service.processes.threads import on_thread
 from vinotap_service.rpc.calls import handling
 from vinotap_service.rpc.errors import Context
 from vinotap_service.rpc.requests import given
@@ -37,9 +37,7 @@ class EmbeddingServicer(embedding_pb2_grpc.EmbeddingServiceServicer):
             (asked := EmbedRequest(inputs, *options)).check()
             async with self._lease(Task.EMBED, request, caller) as (model, meter):
                 result = await embed(asked, model, meter)
-                reply = (
-                    _write(result) if result.vectors.size <= _SMALL_VALUES else await asyncio.to_thread(_write, result)
-                )
+                reply = _write(result) if result.vectors.size <= _SMALL_VALUES else await on_thread(_write, result)
                 reply.MergeFrom(pb.EmbedResponse(model=model.card.id, timing=_finish(meter, caller)))
                 return reply
 

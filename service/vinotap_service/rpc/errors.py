@@ -11,6 +11,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 _CODES = {
     Reason.OVERLOADED: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Reason.RATE_LIMITED: grpc.StatusCode.RESOURCE_EXHAUSTED,
     Reason.MODEL_LOADING: grpc.StatusCode.UNAVAILABLE,
     Reason.MODEL_FAILED: grpc.StatusCode.UNAVAILABLE,
     Reason.MODEL_NOT_FOUND: grpc.StatusCode.NOT_FOUND,
@@ -25,7 +26,7 @@ _CODES = {
     Reason.PERMISSION_DENIED: grpc.StatusCode.PERMISSION_DENIED,
 }
 _RETRY_SECONDS = {
-    **dict.fromkeys((Reason.OVERLOADED, Reason.SHUTTING_DOWN, Reason.STORE_UNAVAILABLE), 1),
+    **dict.fromkeys((Reason.OVERLOADED, Reason.RATE_LIMITED, Reason.SHUTTING_DOWN, Reason.STORE_UNAVAILABLE), 1),
     **dict.fromkeys((Reason.MODEL_LOADING, Reason.MODEL_FAILED), 5),
 }
 # The text travels in the trailers twice, once percent-encoded, and clients refuse trailers from 8 KB.
@@ -44,7 +45,7 @@ def set_status(context: Context, error: RequestError) -> None:
     status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason.name, domain="vinotap"))
     if error.field:
         status.details.add().Pack(error_details_pb2.BadRequest(field_violations=[{"field": error.field}]))
-    if seconds := _RETRY_SECONDS.get(error.reason):
+    if seconds := error.retry_seconds or _RETRY_SECONDS.get(error.reason):
         status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay={"seconds": seconds}))
     context.set_code(code)
     context.set_details(message)

@@ -19,7 +19,7 @@ from vinotap_service.host.service import ModelRequest, Service
 from vinotap_service.models.tasks import Task
 from vinotap_service.rpc.calls import as_request_error, handling, identify
 from vinotap_service.rpc.errors import Context, code_of
-from vinotap_service.rpc.replies import join_events, write_event
+from vinotap_service.rpc.replies import EventWriter, WholeReply
 from vinotap_service.rpc.requests import given, read_generate, read_tokenize
 from vinotap_service.tasks.autocomplete import autocomplete
 from vinotap_service.tasks.generate.request import Request
@@ -50,7 +50,11 @@ class GenerationServicer(generation_pb2_grpc.GenerationServiceServicer):
 
     async def GenerateUnary(self, request: pb.GenerateUnaryRequest, context: Context) -> pb.GenerateUnaryResponse:
         async with handling("GenerateUnary", context, self._service) as caller:
-            return join_events([event async for event in self._reply(request.request, caller, context)])
+            whole = WholeReply(self._service.limits.max_reply_mb)
+            async with aclosing(self._reply(request.request, caller, context, is_streamed=False)) as events:
+                async for event in events:
+                    whole.add(event)
+            return whole.response
 
     async def Autocomplete(self, requests: AsyncIterator[pb.AutocompleteRequest], context: Context) -> None:  # type: ignore[override]
         async with handling("Autocomplete", context, self._service) as caller:
@@ -71,8 +75,7 @@ class GenerationServicer(generation_pb2_grpc.GenerationServiceServicer):
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with handling("Tokenize", context, self._service) as caller:
-            asked = read_tokenize(request, self._service.limits)
-            asked.check(self._service.limits.max_n)
+            asked = await read_tokenize(request, self._service.limits)
             asked = await self._transcribed(asked, request.model, caller)
             async with self._service.lease(ModelRequest(request.model), caller) as lease:
                 tokens = await tokenize(asked, lease, caller)
@@ -83,7 +86,7 @@ class GenerationServicer(generation_pb2_grpc.GenerationServiceServicer):
             handling("Detokenize", context, self._service) as caller,
             self._service.lease(ModelRequest(request.model), caller) as lease,
         ):
-            return pb.DetokenizeResponse(text=await detokenize(list(request.token_ids), lease.model))
+            return pb.DetokenizeResponse(text=await detokenize(request.token_ids, lease.model))
 
     async def _write(self, context: Context, response: object) -> None:
         # A caller who stops reading must not keep its place.
@@ -91,19 +94,21 @@ class GenerationServicer(generation_pb2_grpc.GenerationServiceServicer):
             await context.write(response)
 
     async def _reply(
-        self, message: pb.GenerateRequest, caller: Caller, context: Context
+        self, message: pb.GenerateRequest, caller: Caller, context: Context, is_streamed: bool = True
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
-        service, request = self._service, read_generate(message, self._service.limits, context.time_remaining())
-        request.check(service.limits.max_n)
+        service = self._service
+        request = await read_generate(message, service.limits, context.time_remaining(), is_streamed)
         request = await self._transcribed(request, message.model, caller)
         wanted = ModelRequest(message.model, given(message).get("keep_alive_seconds"))
         async with service.lease(wanted, caller, request.budget) as lease:
             meter = Meter(lease.model, caller, request.budget.arrived)
+            writer = EventWriter(meter)
             async with aclosing(generate(request, lease, caller, service.conversations, meter)) as events:
                 async for event in events:
                     if isinstance(event, Done):
                         caller.facts.update(asdict(event.usage), ttft_ms=round(event.timing.ttft_ms, 1))
-                    yield write_event(event, meter)
+                    if response := writer.write(event):
+                        yield response
 
     async def _transcribed(self, request: Request, model: str, caller: Caller) -> Request:
         service = self._service

@@ -3,17 +3,19 @@
 import socket
 from contextlib import AbstractContextManager, nullcontext
 
-import uvicorn
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
+from vinotap_gateway.server.connections import PortLimits
+from vinotap_gateway.server.listening import BoundedServer
 from vinotap_service.host.service import Service, State
+from vinotap_service.processes.open_files import connections_that_fit
 
 
-class _Server(uvicorn.Server):
+class _Server(BoundedServer):
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return nullcontext()  # they are the service's
 
@@ -29,12 +31,15 @@ async def serve_health(service: Service, listener: socket.socket) -> None:
         return JSONResponse({"status": "ok" if state is State.READY else state.name.lower()}, status)
 
     async def metrics(request: Request) -> Response:
-        if service.keys.tenant_of(request.headers.get("authorization", "")) is None:
+        if (tenant := service.keys.tenant_of(authorization := request.headers.get("authorization", ""))) is None:
             return PlainTextResponse("The API key is missing or wrong.\n", 401)
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        seen = service.metrics.seen_by(tenant, service.keys.is_operator(authorization))
+        return Response(generate_latest(seen), media_type=CONTENT_TYPE_LATEST)
 
     # HAProxy's own default for a check is OPTIONS.
     routes = [Route(path, health, methods=["GET", "OPTIONS", "POST"]) for path in ("/", "/health", "/health/haproxy")]
     app = Starlette(routes=[*routes, Route("/metrics", metrics)])
-    config = uvicorn.Config(app, http="h11", ws="none", lifespan="off", log_config=None, access_log=False)
-    await _Server(config).serve([listener])
+    closing = [("connection", "close")]  # a probe on a kept connection would stay with a replica that was replaced
+    most, timeout = connections_that_fit(service.limits.max_connections, ports=2), service.limits.header_timeout
+    limits = PortLimits(most, header_timeout=timeout, progress_timeout=timeout)
+    await _Server(app, limits, ws="none", lifespan="off", headers=closing).serve([listener])

@@ -1,5 +1,6 @@
 """The service's events to protobuf replies."""
 
+import io
 from dataclasses import asdict
 from typing import Any
 
@@ -13,12 +14,15 @@ from vinotap_service.chat.reply.events import (
     Done,
     Echo,
     Event,
+    PromptScores,
     Reasoning,
     ScoredToken,
     Text,
     TokenLogprob,
     Traced,
 )
+from vinotap_service.resources import MIB
+from vinotap_service.tasks.generate.reply_size import reply_too_large
 from vinotap_service.tasks.meter import Meter
 
 _FINISH_REASONS = {
@@ -29,10 +33,32 @@ _FINISH_REASONS = {
 }
 
 
-def write_event(event: Event, meter: Meter) -> pb.GenerateResponse:
+class EventWriter:
+    """Writes one reply's events. A prompt's scores are converted once, for all of its choices."""
+
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+        self._prompt_scores = bytearray()  # serialized messages, which parse as one with all their entries
+
+    def write(self, event: Event) -> pb.GenerateResponse | None:
+        """None for what is sent with a later event."""
+        if isinstance(event, PromptScores):
+            if event.is_first:
+                self._prompt_scores.clear()
+            self._prompt_scores += pb.GenerateResponse(logprobs=map(_logprob, event.logprobs)).SerializeToString()
+            return None
+        response = _write(event)
+        if isinstance(event, Echo):
+            response.MergeFromString(bytes(self._prompt_scores))
+        meter = self._meter
+        response.completion_tokens, response.token_latency_ms = meter.completion_tokens, 1000 * meter.token_latency
+        return response
+
+
+def _write(event: Event) -> pb.GenerateResponse:
     match event:
-        case Echo(choice, text, logprobs):
-            response = pb.GenerateResponse(choice=choice, echo=text, logprobs=map(_logprob, logprobs))
+        case Echo(choice, text):
+            response = pb.GenerateResponse(choice=choice, echo=text)
         case Reasoning(choice, text):
             response = pb.GenerateResponse(choice=choice, reasoning=text)
         case Called(choice, call):
@@ -55,36 +81,44 @@ def write_event(event: Event, meter: Meter) -> pb.GenerateResponse:
                 facts: dict[str, Any] = {**asdict(spending), "given_up": levers}
                 summary.spending.CopyFrom(budget_pb2.Spending(**facts))
             response = pb.GenerateResponse(done=summary)
-    response.completion_tokens, response.token_latency_ms = meter.completion_tokens, 1000 * meter.token_latency
     return response
 
 
-def join_events(events: list[pb.GenerateResponse]) -> pb.GenerateUnaryResponse:
-    """Built from the stream's own messages, so that the two cannot differ."""
-    accepted, done = events[0].accepted, events[-1].done
-    by_choice: list[list[pb.GenerateResponse]] = [[] for _ in range(accepted.choices)]
-    for event in events[1:-1]:
-        by_choice[event.choice].append(event)
-    return pb.GenerateUnaryResponse(
-        id=accepted.id,
-        model=accepted.model,
-        system_fingerprint=accepted.system_fingerprint,
-        choices=map(_join_choice, by_choice),
-        warnings=accepted.warnings,
-        dropped_messages=accepted.dropped_messages,
-        **{field.name: value for field, value in done.ListFields()},
-    )
+class WholeReply:
+    """Built from the stream's own messages, so that the two cannot differ. It keeps none of them."""
 
+    def __init__(self, limit_mb: int) -> None:
+        self.response = pb.GenerateUnaryResponse()
+        self._limit_mb, self._size = limit_mb, 0
+        self._texts: list[tuple[io.StringIO, io.StringIO]] = []  # each choice's answer and reasoning
 
-def _join_choice(events: list[pb.GenerateResponse]) -> pb.Choice:
-    return pb.Choice(
-        text="".join(event.echo + event.text for event in events),
-        reasoning="".join(event.reasoning for event in events),
-        tool_calls=(event.tool_call for event in events if event.HasField("tool_call")),
-        finish_reason=events[-1].finish_reason,
-        stop_string=events[-1].stop_string,
-        logprobs=(logprob for event in events for logprob in event.logprobs),
-    )
+    def add(self, event: pb.GenerateResponse) -> None:
+        match event.WhichOneof("event"):
+            case "accepted":
+                same = "id", "model", "system_fingerprint", "warnings", "dropped_messages"
+                self.response = pb.GenerateUnaryResponse(**{name: getattr(event.accepted, name) for name in same})
+                self.response.choices.extend([pb.Choice()] * event.accepted.choices)
+                self._texts = [(io.StringIO(), io.StringIO()) for _ in self.response.choices]
+            case "done":
+                for choice, (text, reasoning) in zip(self.response.choices, self._texts, strict=True):
+                    choice.text, choice.reasoning = text.getvalue(), reasoning.getvalue()
+                summary = {field.name: value for field, value in event.done.ListFields()}
+                self.response.MergeFrom(pb.GenerateUnaryResponse(**summary))
+            case _:
+                self._add_to_choice(event)
+
+    def _add_to_choice(self, event: pb.GenerateResponse) -> None:
+        choice, (text, reasoning) = self.response.choices[event.choice], self._texts[event.choice]
+        choice.finish_reason, choice.stop_string = event.finish_reason, event.stop_string
+        calls, words = [event.tool_call] if event.HasField("tool_call") else [], event.echo + event.text
+        self._size += len((words + event.reasoning).encode())
+        self._size += sum(one.ByteSize() for one in (*calls, *event.logprobs))
+        if self._size > self._limit_mb * MIB:
+            raise reply_too_large(self._limit_mb)
+        text.write(words)
+        reasoning.write(event.reasoning)
+        choice.tool_calls.extend(calls)
+        choice.logprobs.extend(event.logprobs)
 
 
 def _logprob(logprob: TokenLogprob) -> pb.TokenLogprob:

@@ -16,6 +16,7 @@ from vinotap_service.chat.messages import Document, Message, Part, Picture, Reco
 from vinotap_service.config.schema import EntropyOptions, Limits, SamplingOptions
 from vinotap_service.errors import invalid, over_limit
 from vinotap_service.media.documents.selection import read_ranges
+from vinotap_service.processes.threads import on_thread
 from vinotap_service.tasks.generate.request import Budget, Output, RawPrompt, Request, Templating, ToolUse
 
 _Chatting = generation_pb2.GenerateRequest | generation_pb2.TokenizeRequest
@@ -34,10 +35,21 @@ _POWER_MODES = _names(budget_pb2.PowerMode, "POWER_MODE_", "balanced")
 _EFFORTS = _names(generation_pb2.ReasoningEffort, "REASONING_EFFORT_", None)
 
 
-def read_generate(
-    request: generation_pb2.GenerateRequest, limits: Limits, seconds_left: float | None = None
+async def read_generate(
+    request: generation_pb2.GenerateRequest, limits: Limits, seconds_left: float | None, is_streamed: bool
 ) -> Request:
-    """`seconds_left` is the time until the call's own deadline."""
+    """Also makes the checks that need no model. `seconds_left` is the time until the call's own deadline."""
+    budget = _budget(request.budget, math.inf if seconds_left is None else time.monotonic() + seconds_left)
+    return await on_thread(_read_generate, request, limits, budget, is_streamed)
+
+
+async def read_tokenize(request: generation_pb2.TokenizeRequest, limits: Limits) -> Request:
+    return await on_thread(_read_tokenize, request, limits)
+
+
+def _read_generate(
+    request: generation_pb2.GenerateRequest, limits: Limits, budget: Budget, is_streamed: bool
+) -> Request:
     _require_one_input(bool(request.messages), request.HasField("prompt"), bool(request.prompts))
     # Lists are counted before they are read, so that a huge one is refused quickly.
     require_counts(request, limits)
@@ -47,7 +59,7 @@ def read_generate(
         name: tuple(getattr(request, name)) for name in ("stop", "stop_token_ids")
     }
     prompts = [_prompt(prompt, f"prompts[{index}]") for index, prompt in enumerate(request.prompts)]
-    return Request(
+    read = Request(
         messages=_messages(request.messages),
         prompts=[RawPrompt(values["prompt"])] if "prompt" in values else prompts,
         sampling=SamplingOptions(**_same_named(SamplingOptions, values)),
@@ -57,22 +69,27 @@ def read_generate(
         output=Output(**_same_named(Output, values), format=_output_format(request.output_format)),
         tool_use=_tool_use(request, values.get("parallel_tool_calls", True)),
         templating=_templating(request, values.get("thinking_budget")),
-        budget=_budget(request.budget, math.inf if seconds_left is None else time.monotonic() + seconds_left),
+        budget=budget,
         conversation_id=request.conversation_id,
         turn_id=request.turn_id,
         suffix=request.suffix,
         truncate=request.truncate,
+        is_streamed=is_streamed,
     )
+    read.check(limits.max_n)
+    return read
 
 
-def read_tokenize(request: generation_pb2.TokenizeRequest, limits: Limits) -> Request:
+def _read_tokenize(request: generation_pb2.TokenizeRequest, limits: Limits) -> Request:
     _require_one_input(bool(request.messages), request.HasField("prompt"))
     require_counts(request, limits)
     prompts = [] if request.messages else [RawPrompt(request.prompt)]
     output, tool_use = Output(format=_output_format(request.output_format)), _tool_use(request)
-    return Request(
+    read = Request(
         _messages(request.messages), prompts, output=output, tool_use=tool_use, templating=_templating(request)
     )
+    read.check(limits.max_n)
+    return read
 
 
 def given(message: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """StatusService."""
 
+import asyncio
 import os
 import time
 from contextlib import suppress
@@ -13,10 +14,12 @@ from vinotap_service.host.service import Service
 from vinotap_service.models.tasks import Task
 from vinotap_service.models.variants import variant_of
 from vinotap_service.resources import resident_bytes
-from vinotap_service.rpc.calls import handling
+from vinotap_service.rpc.calls import handling, identify
 from vinotap_service.rpc.errors import Context
 from vinotap_service.rpc.models import describe, write_card
 from vinotap_service.tasks.model import ServedModel, with_suffixes
+
+_STORE_PATIENCE_SECONDS = 1.5  # a gateway leaves out a replica that takes 3 s to answer
 
 
 class StatusServicer(status_pb2_grpc.StatusServiceServicer):
@@ -49,7 +52,8 @@ class StatusServicer(status_pb2_grpc.StatusServiceServicer):
 
     async def GetMetrics(self, request: pb.GetMetricsRequest, context: Context) -> pb.GetMetricsResponse:
         response = pb.GetMetricsResponse()
-        for metric in self._service.metrics.registry.collect():
+        caller = identify(context.invocation_metadata(), self._service.keys)
+        for metric in self._service.metrics.seen_by(caller.tenant, caller.operator).collect():
             samples = [pb.MetricSample(name=one.name, labels=one.labels, value=one.value) for one in metric.samples]
             response.families.add(name=metric.name, help=metric.documentation, type=metric.type, samples=samples)
         return response
@@ -58,8 +62,9 @@ class StatusServicer(status_pb2_grpc.StatusServiceServicer):
         response = pb.GetStatsResponse(
             recent=[generation_pb2.Timing(**asdict(one)) for one in self._service.metrics.recent]
         )
-        with suppress(RequestError):
-            response.conversations.CopyFrom(pb.StoreTotals(**asdict(await self._service.store.sweep())))
+        with suppress(RequestError, TimeoutError):
+            async with asyncio.timeout(_STORE_PATIENCE_SECONDS):
+                response.conversations.CopyFrom(pb.StoreTotals(**asdict(await self._service.store.sweep())))
         return response
 
     async def GetTelemetry(self, request: pb.GetTelemetryRequest, context: Context) -> pb.GetTelemetryResponse:

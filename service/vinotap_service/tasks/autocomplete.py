@@ -1,6 +1,5 @@
 """Completes a text as it is typed."""
 
-import asyncio
 import codecs
 import re
 from contextlib import aclosing
@@ -15,6 +14,7 @@ from vinotap_service.engine.logprobs import Score
 from vinotap_service.engine.sampling import Sampling
 from vinotap_service.errors import invalid
 from vinotap_service.models.capabilities import Capability
+from vinotap_service.processes.threads import on_thread
 from vinotap_service.tasks.meter import Meter
 from vinotap_service.tasks.model import Caller, Lease
 from vinotap_service.tasks.outputs import JobOutput, OutputProcessor
@@ -38,7 +38,7 @@ async def autocomplete(
         raise invalid("max_tokens", f"must be at least 1, not {max_tokens}")
     if not context.strip():
         return ""
-    output = await asyncio.to_thread(_plan, context, suffix, max_tokens, lease, caller)
+    output = await on_thread(_plan, context, suffix, max_tokens, lease, caller)
     async with aclosing(OutputProcessor(model, [output], meter).events()) as events:
         return "".join([event.text async for event in events if isinstance(event, Text)])
 
@@ -65,6 +65,7 @@ def _plan(context: str, suffix: str, max_tokens: int, lease: Lease, caller: Call
         cache_scope=caller.tenant.encode(),
         variant=lease.adapter,
         request_id=caller.request_id,
+        tenant=caller.tenant,
     )
     return JobOutput(job, [_SuggestionWriter(model.processor.vocabulary, context, word, max_tokens)], False, None)
 

@@ -12,9 +12,11 @@ class Meter:
 
     def __init__(self, model: TaskModel, caller: Caller, arrived: float) -> None:
         self.request_id = caller.request_id
+        self.tenant = caller.tenant
         self.completion_tokens = 0
         self.token_latency = 0.0  # of the latest token
         self._metrics, self._model = model.metrics, model.card.id
+        self._account = self._metrics.accounts[caller.tenant]
         self._per_token = self._metrics.per_token.labels(self._model)
         self._generated = self._metrics.generated_tokens.labels(self._model)
         self._arrived = self._queued = arrived
@@ -33,6 +35,7 @@ class Meter:
             self._started = update.at
             self._metrics.queue_wait.labels(self._model).observe(update.at - self._queued)
         self._prompt_tokens += prompt_tokens
+        self._account.spend(prompt_tokens=prompt_tokens)
         self._cached_tokens += update.cached_tokens
         self._metrics.prompt_tokens.labels(self._model).inc(prompt_tokens)
         self._metrics.cached_tokens.labels(self._model).inc(update.cached_tokens)
@@ -48,6 +51,7 @@ class Meter:
         self._previous[choice] = self._last_token_at = update.at
         self.completion_tokens += 1
         self._generated.inc()
+        self._account.spend(generated_tokens=1)
 
     def usage(self, reasoning_tokens: int) -> Usage:
         return Usage(self._prompt_tokens, self._cached_tokens, self.completion_tokens, reasoning_tokens)

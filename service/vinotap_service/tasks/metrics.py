@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from vinotap_service.chat.reply.events import Timing
 from vinotap_service.errors import Reason
 from vinotap_service.resources import resident_bytes
+from vinotap_service.tasks.accounts import Accounts
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -57,10 +58,19 @@ class _Gauges(Collector):
             yield family
 
 
+class _Usage(Collector):
+    def __init__(self, accounts: Accounts, only: str | None) -> None:
+        self._accounts, self._only = accounts, only
+
+    def collect(self) -> Iterator[Metric]:
+        return self._accounts.collect(self._only)
+
+
 class Metrics:
     """The `model` label is empty for a call that failed before its model was known."""
 
-    def __init__(self, occupancies: Callable[[], dict[str, Occupancy]]) -> None:
+    def __init__(self, occupancies: Callable[[], dict[str, Occupancy]], accounts: Accounts) -> None:
+        self.accounts = accounts
         self.registry = CollectorRegistry()
         self.recent: deque[Timing] = deque(maxlen=1000)
         self.requests = Counter("vinotap_requests", "Calls received.", ["method"], registry=self.registry)
@@ -80,12 +90,21 @@ class Metrics:
         self.failures = self._counter("model_failures", "Times that the model failed to load, crashed or hung.")
         self._refusals = self._counter("refusals", "Calls refused for bad input or lack of room.", "reason")
         self.registry.register(_Gauges(occupancies))
+        self._start_failures("")
+
+    def seen_by(self, tenant: str, is_operator: bool) -> CollectorRegistry:
+        """All metrics, with the usage of every tenant for an operator, and else with the caller's own."""
+        registry = CollectorRegistry()
+        registry.register(self.registry)
+        registry.register(_Usage(self.accounts, None if is_operator else tenant))
+        return registry
 
     def add_model(self, name: str) -> None:
         """Starts its series at zero, so that their rates are known from the start."""
         for family in vars(self).values():
-            if isinstance(family, Counter | Histogram) and family is not self.requests:
-                family.labels(name, *["overloaded"] * (family is self._refusals))
+            if isinstance(family, Counter | Histogram) and family not in (self.requests, self._refusals):
+                family.labels(name)
+        self._start_failures(name)
 
     def count_failure(self, model: str, reason: Reason) -> None:
         if reason is Reason.NO_PROGRESS:
@@ -94,6 +113,12 @@ class Metrics:
             self.errors.labels(model).inc()
         else:
             self._refusals.labels(model, reason.name.lower()).inc()
+
+    def _start_failures(self, model: str) -> None:
+        self.errors.labels(model)
+        self.timeouts.labels(model)
+        for reason in (Reason.OVERLOADED, Reason.RATE_LIMITED, Reason.STORE_FULL, Reason.STORE_UNAVAILABLE):
+            self._refusals.labels(model, reason.name.lower())
 
     def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...] = _REQUEST_SECONDS) -> Histogram:
         return Histogram(f"vinotap_{name}", meaning, ["model"], buckets=buckets, registry=self.registry)

@@ -39,6 +39,7 @@ class Caller:
     request_id: str = ""
     operator: bool = False  # may load and unload models by hand
     exact_model: bool = False  # wants no other model than the one that it names
+    is_admitted: bool = False  # for an earlier part of the same request, such as a chat's recordings
     model: str = ""  # the one that it got, for the metrics
     facts: dict[str, float] = field(default_factory=dict)  # for the log and the trace: figures, never what was said
 

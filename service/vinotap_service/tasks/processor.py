@@ -1,7 +1,6 @@
 """Turns text, chats and output formats into what one model's engine takes."""
 
 import asyncio
-import copy
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -10,8 +9,9 @@ from typing import Any
 import tokenizers
 from cachetools import LRUCache
 
-from vinotap_service.chat.grammar import CallRule, GrammarCompiler, OutputFormat
+from vinotap_service.chat.grammar import CallRule, GrammarCompiler, OutputFormat, compile_seconds
 from vinotap_service.chat.infill import find_infill
+from vinotap_service.chat.long_texts import TextEncoder, escaped, with_start
 from vinotap_service.chat.messages import Chat, Picture
 from vinotap_service.chat.template import ChatTemplate
 from vinotap_service.chat.tokenizer import Tokenizer, TooManyTokensError
@@ -21,7 +21,7 @@ from vinotap_service.engine.job import Prompt, Tile
 from vinotap_service.errors import invalid
 from vinotap_service.media.documents.processor import DocumentProcessor
 from vinotap_service.media.images import Expand, ImageProcessor
-from vinotap_service.media.tiling import CutPicture, PictureCutter
+from vinotap_service.media.tiling import CutPicture, PictureCutter, decoding_bytes
 from vinotap_service.models.capabilities import Capability, ModelFacts
 from vinotap_service.models.families import new_tiler
 from vinotap_service.models.runtime.fallback.tiler import WholeImageTiler
@@ -34,7 +34,7 @@ _ZOOM_SHARE = 0.75  # of the context: zooming in on small print leaves the rest 
 
 
 class Processor:
-    """Templates, files and grammars go to the helpers. Past `max_length` tokens, it raises TooManyTokensError."""
+    """Slow work goes to the helpers. Past `max_length` tokens, it raises TooManyTokensError."""
 
     def __init__(
         self,
@@ -49,6 +49,7 @@ class Processor:
         backend = tokenizers.Tokenizer.from_str(spec.definition)
         self.vocabulary = Vocabulary(backend, facts.vocabulary_size)
         self.tokenizer = Tokenizer(backend)  # after Vocabulary, since it adds tokens
+        self._texts = TextEncoder(self.tokenizer, spec.definition, helpers.texts, limits.max_text_mb)
         self.infill = find_infill(backend.token_to_id)
         self.template, handover, self._images, self._renderer = None, None, None, None
         if spec.chat_template:
@@ -56,7 +57,7 @@ class Processor:
             self.template = ChatTemplate(
                 spec.chat_template, spec.special_tokens, self.tokenizer, sees, depth, facts.parameters
             )
-            self._renderer = Remote(helpers.templates, partial(copy.copy, self.template))
+            self._renderer = Remote(helpers.templates, self.template.compiled)
             handover = self.template.calls.handover and backend.token_to_id(self.template.calls.handover)
         self.end_tokens = frozenset([*spec.end_tokens, *([handover] if handover else [])])
         self.documents = DocumentProcessor(helpers.documents, limits)
@@ -65,7 +66,8 @@ class Processor:
             tiler: Callable[[], Any] = partial(new_tiler, files.folder)
             if Capability.LOW_DETAIL not in facts.capabilities:
                 tiler = partial(WholeImageTiler, image.marker, image.placeholder)
-            cutter = Remote(helpers.images, partial(PictureCutter, tiler, limits.max_image_megapixels))
+            megapixels = limits.max_image_megapixels
+            cutter = Remote(helpers.images, partial(PictureCutter, tiler, megapixels), decoding_bytes(megapixels))
             self._images = ImageProcessor(cutter, self.documents, settings.serving.image_cache_mb * MIB // 2, expand)
         self._image_tokens, self._context = image, facts.context_length
         token_bytes = self.vocabulary.token_bytes
@@ -73,6 +75,7 @@ class Processor:
             helpers.grammars,
             partial(GrammarCompiler.from_definition, spec.definition, token_bytes, self.end_tokens, depth),
         )
+        self._compile_seconds = compile_seconds(limits.prepare_timeout)
         self._checked: LRUCache[object, str] = LRUCache(_CHECKED_GRAMMAR_BYTES, lambda text: len(text) + 4096)
         self._longest_token = max(map(len, token_bytes))
 
@@ -84,21 +87,21 @@ class Processor:
         for remote in self._remotes():
             remote.close()
         self.documents.close()
+        self._texts.close()
 
     async def raw_prompt(self, content: str | list[int], max_length: int) -> Prompt:
         """Text may hold control tokens."""
         if isinstance(content, str):
-            return Prompt(await asyncio.to_thread(self.tokenizer.encode, content, max_length, add_start=True))
+            return Prompt(await self._texts.encode(content, max_length, with_start))
         if len(content) > max_length:
             raise TooManyTokensError(len(content), exact=True)
         return Prompt(content)
 
-    def infill_prompt(self, prefix: str | list[int], suffix: str, max_length: int) -> Prompt:
-        """Call it off the event loop."""
+    async def infill_prompt(self, prefix: str | list[int], suffix: str, max_length: int) -> Prompt:
         assert self.infill, "a model without the tokens lacks Capability.INFILL"
-        encode = partial(self.tokenizer.encode_plain, limit=max_length)
+        encode = partial(self._texts.encode, limit=max_length, how=Tokenizer.encode_plain)
         tokens = self.tokenizer.encode("", 1, add_start=True)
-        tokens += self.infill.tokens(encode(prefix) if isinstance(prefix, str) else prefix, encode(suffix))
+        tokens += self.infill.tokens(await encode(prefix) if isinstance(prefix, str) else prefix, await encode(suffix))
         if len(tokens) > max_length:
             raise TooManyTokensError(len(tokens), exact=True)
         return Prompt(tokens)
@@ -107,7 +110,7 @@ class Processor:
         return self.end_tokens | self.infill.end_tokens if is_infill and self.infill else self.end_tokens
 
     async def plain_tokens(self, text: str, max_length: int) -> list[int]:
-        return await asyncio.to_thread(lambda: self.tokenizer.encode(self.tokenizer.escape(text), max_length))
+        return await self._texts.encode(text, max_length, escaped)
 
     async def chat_prompts(
         self, chat: Chat, max_length: int, also_cheaper: bool = False, zoom: bool = True, reply_tokens: int = 0
@@ -124,23 +127,25 @@ class Processor:
         lowered = [replace(one, detail="low") if one.detail == "auto" else one for one in chat.pictures]
         variants = [chat.pictures, lowered] if also_cheaper and lowered != chat.pictures else [chat.pictures]
         # A template needs to know only where the images stand.
-        bare = replace(chat, messages=[message.map_images(lambda _: Picture(b"")) for message in chat.messages])
+        bare = chat
+        if lowered:
+            bare = replace(chat, messages=[message.map_images(lambda _: Picture(b"")) for message in chat.messages])
         text = await self._renderer.call(ChatTemplate.render, bare)
         taken = 0
         if self._image_tokens and any(one.page for one in chat.pictures):  # render no page of a chat that is too long
             words = text.replace(self._image_tokens.marker, "")
-            taken = len(await asyncio.to_thread(self.tokenizer.encode, words, max_length))
+            taken = len(await self._texts.encode(words, max_length))
         cuts = [await self._images.cut(one, max_length, chat.tenant, taken) if self._images else [] for one in variants]
-        prompts = await asyncio.to_thread(lambda: [self._assemble(text, cut, max_length) for cut in cuts])
+        prompts = [await self._assemble(text, cut, max_length) for cut in cuts]
         spare = min(max_length, int(_ZOOM_SHARE * self._context), self._context - reply_tokens) - len(prompts[0].tokens)
         if zoom and (zoomed := await self._zoom_in(chat, cuts[0], spare)):
-            prompts.insert(0, await asyncio.to_thread(self._assemble, text, zoomed, max_length))
+            prompts.insert(0, await self._assemble(text, zoomed, max_length))
         return prompts if also_cheaper else prompts[:1]
 
     async def grammar(self, output: OutputFormat | None, calls: CallRule | None) -> str:
         """A grammar that is known to compile. The first time, a helper finds that out."""
         if (text := self._checked.get((output, calls))) is None:
-            text = await self.grammars.call(GrammarCompiler.write, output, calls)
+            text = await self.grammars.call(GrammarCompiler.write, output, calls, self._compile_seconds)
             if self._checked.getsizeof(text) <= self._checked.maxsize:
                 self._checked[output, calls] = text
         return text
@@ -159,14 +164,14 @@ class Processor:
     def _length(self, text: str) -> int:
         return len(self.tokenizer.encode_continuation(text))
 
-    def _assemble(self, text: str, images: list[CutPicture], max_length: int) -> Prompt:
+    async def _assemble(self, text: str, images: list[CutPicture], max_length: int) -> Prompt:
         if not (images and self._image_tokens):
-            return Prompt(self.tokenizer.encode(text, max_length))
+            return Prompt(await self._texts.encode(text, max_length))
         first, *rest = text.split(self._image_tokens.marker)
         if len(rest) != len(images):
             raise invalid("messages", f"has {len(images)} pictures, but the model's chat template shows {len(rest)}")
         text = first + "".join(image.text + after for image, after in zip(images, rest, strict=True))
-        tokens = self.tokenizer.encode(text, max_length)
+        tokens = await self._texts.encode(text, max_length)
         tiles = [tile for image in images for tile in image.tiles]
         return Prompt(tokens, _place(tiles, tokens, self._image_tokens.placeholder))
 

@@ -1,9 +1,10 @@
 """Text to tokens and back, exactly as generation would do it."""
 
-import asyncio
+from collections.abc import Sequence
 
 from vinotap_service.chat.tokenizer import TooManyTokensError
 from vinotap_service.errors import RequestError, over_limit
+from vinotap_service.processes.threads import on_thread
 from vinotap_service.tasks.generate.documents import with_documents_read
 from vinotap_service.tasks.generate.prepare import chat_of
 from vinotap_service.tasks.generate.request import Request
@@ -23,11 +24,15 @@ async def tokenize(request: Request, lease: Lease, caller: Caller) -> list[int]:
             raise _too_many("prompt" if request.prompts else "messages", error.amount, limit) from None
 
 
-async def detokenize(tokens: list[int], model: ServedModel) -> str:
+async def detokenize(tokens: Sequence[int], model: ServedModel) -> str:
     if len(tokens) > (limit := model.limits.max_tokenize_tokens):
         raise _too_many("token_ids", str(len(tokens)), limit)
-    model.require_tokens("token_ids", tokens)
-    return await asyncio.to_thread(model.processor.vocabulary.decode, tokens)
+    return await on_thread(_decode, tokens, model)
+
+
+def _decode(given: Sequence[int], model: ServedModel) -> str:
+    model.require_tokens("token_ids", tokens := list(given))
+    return model.processor.vocabulary.decode(tokens)
 
 
 def _too_many(field: str, amount: str, limit: int) -> RequestError:

@@ -1,7 +1,6 @@
 """The worker of a model that generates text."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
@@ -21,12 +20,18 @@ from vinotap_service.processes.channel import Channel
 from vinotap_service.resources import MIB
 from vinotap_service.worker import protocol
 from vinotap_service.worker.base import Worker
+from vinotap_service.worker.grammars import GrammarThreads
 
 
 def new_engine(
     loaded: LoadedModel, serving: Serving, costs: CostModel | None = None, draft: Draft | None = None
 ) -> Engine:
-    config = SchedulerConfig(serving.step_tokens, serving.max_sequences, speculation=serving.speculation)
+    config = SchedulerConfig(
+        serving.step_tokens,
+        serving.max_sequences,
+        speculation=serving.speculation,
+        equal_tokens_from=serving.equal_tokens_from,
+    )
     tile_cache_bytes = serving.image_cache_mb * MIB // 2
     return Engine(loaded.runner, loaded.runner.scheduler_config(config), tile_cache_bytes, costs, draft)
 
@@ -40,7 +45,7 @@ class GenerationWorker(Worker):
         costs = _probe_costs(loaded)
         super().__init__(channel, new_engine(loaded, serving, costs, draft), loaded.facts, costs)
         self._loaded = loaded
-        self._slow_work = ThreadPoolExecutor(2, "grammars")
+        self._slow_work = GrammarThreads()
 
     def outlook(self, candidates: list[Job]) -> protocol.Outlook:
         running, cached = self._thread.load.running, self._engine.cached
@@ -58,22 +63,27 @@ class GenerationWorker(Worker):
                 job = self._jobs[id_]
                 self._thread.call(lambda: self._engine.cancel(job, choice))
             case protocol.Call(method="expand"):  # it waits for the step to end
-                self._slow_work.submit(self._answer, message)
+                self._slow_work.quick.submit("", lambda: self._answer(message))
             case _:
                 super()._obey(message)
 
     def _submit(self, job: Job) -> None:
         if job.guidance and job.guidance.grammar:
-            self._slow_work.submit(self._guide_and_submit, job)
+            self._slow_work.lookups.submit(job.tenant, lambda: self._guide_and_submit(job))
         else:
             self._guide_and_submit(job)
 
-    def _guide_and_submit(self, job: Job) -> None:
+    def _guide_and_submit(self, job: Job, may_compile: bool = False) -> None:
         guide = None
         try:
             if (guidance := job.guidance) and job in self._ids:
-                matcher = self._compiler().matcher(guidance.grammar, guidance.reusable) if guidance.grammar else None
-                unique = UniqueItems.noted_in(guidance.grammar, self._token_bytes)
+                grammar, matcher = guidance.grammar, None
+                if may_compile:
+                    matcher = self._compiler().matcher(grammar, guidance.reusable)
+                elif grammar and not (matcher := self._compiler().cached(grammar)):
+                    self._slow_work.compile(job.tenant, grammar, lambda: self._guide_and_submit(job, may_compile=True))
+                    return
+                unique = UniqueItems.noted_in(grammar, self._token_bytes)
                 guide = Guide(matcher, guidance.thought, self._token_bytes, job.end_tokens, unique)
         except Exception as error:
             self._deliver([(job, Failed(error))], self._thread.load)

@@ -71,6 +71,8 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     """INVALID_ARGUMENT: a document cannot be read."""
     ERROR_REASON_INVALID_AUDIO: _ErrorReason.ValueType  # 23
     """INVALID_ARGUMENT: a recording cannot be decoded."""
+    ERROR_REASON_RATE_LIMITED: _ErrorReason.ValueType  # 24
+    """RESOURCE_EXHAUSTED: the tenant is at its limit of requests at once, or of tokens a minute. Retry when told."""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """Why a call failed. The status carries a google.rpc.ErrorInfo whose domain is "vinotap" and whose
@@ -126,6 +128,8 @@ ERROR_REASON_INVALID_DOCUMENT: ErrorReason.ValueType  # 22
 """INVALID_ARGUMENT: a document cannot be read."""
 ERROR_REASON_INVALID_AUDIO: ErrorReason.ValueType  # 23
 """INVALID_ARGUMENT: a recording cannot be decoded."""
+ERROR_REASON_RATE_LIMITED: ErrorReason.ValueType  # 24
+"""RESOURCE_EXHAUSTED: the tenant is at its limit of requests at once, or of tokens a minute. Retry when told."""
 Global___ErrorReason: _TypeAlias = ErrorReason  # noqa: Y015
 
 @_typing.final

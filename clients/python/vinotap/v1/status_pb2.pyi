@@ -66,7 +66,9 @@ class _StateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_State.ValueType
     STATE_UNSPECIFIED: _State.ValueType  # 0
     """Never sent."""
     STATE_LOADING: _State.ValueType  # 1
-    """The models that load at start are loading, or every model has failed and is being tried again."""
+    """The models that load at start are loading. Or it cannot serve, and is trying again: every model has failed, or
+    helper processes cannot be started.
+    """
     STATE_READY: _State.ValueType  # 2
     """Requests are served."""
     STATE_STOPPING: _State.ValueType  # 3
@@ -78,7 +80,9 @@ class State(_State, metaclass=_StateEnumTypeWrapper):
 STATE_UNSPECIFIED: State.ValueType  # 0
 """Never sent."""
 STATE_LOADING: State.ValueType  # 1
-"""The models that load at start are loading, or every model has failed and is being tried again."""
+"""The models that load at start are loading. Or it cannot serve, and is trying again: every model has failed, or
+helper processes cannot be started.
+"""
 STATE_READY: State.ValueType  # 2
 """Requests are served."""
 STATE_STOPPING: State.ValueType  # 3

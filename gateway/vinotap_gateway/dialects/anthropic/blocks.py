@@ -117,7 +117,7 @@ Content = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | ToolRefer
 class ToolResultBlock(Body):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[list[Annotated[Content, _BY_TYPE]], OR_TEXT] = Field(default=[], fail_fast=True)
+    content: Annotated[list[Annotated[Content, _BY_TYPE]], OR_TEXT] = []
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
@@ -173,7 +173,7 @@ _OWNERS = {
 
 class MessageParam(Body):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[Annotated[Block, _BY_TYPE]], OR_TEXT] = Field(default=[], fail_fast=True)
+    content: Annotated[list[Annotated[Block, _BY_TYPE]], OR_TEXT] = []
     clear_at: Literal["next_user_message", "never"] = "never"
     output_config: EffortConfig = EffortConfig()
 

@@ -2,8 +2,10 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 
+from vinotap.fairness import paced
 from vinotap.v1 import message_pb2 as pb
 from vinotap.v1.generation_pb2 import GenerateRequest
 from vinotap_gateway.core import hints
@@ -20,6 +22,9 @@ class ChatWriter:
     def __init__(self, request: GenerateRequest, tools: Sequence[blocks.CustomTool]) -> None:
         self._request = request
         self._tools = [(f"tools[{index}]", tool) for index, tool in enumerate(tools)]
+        self._redefined: dict[str, int] = {}  # by a tool's name, the index of the definition that replaces the others
+        # By a message's index. Protobuf would keep every text on the way if they were appended one by one.
+        self._thoughts: defaultdict[int, list[str]] = defaultdict(list)
         self._offered = {tool.name for tool in tools if not tool.defer_loading} | {request.tool_choice.name}
         self.places: dict[str, str] = {}  # for a file or tool of the gRPC request, where the caller wrote it
 
@@ -31,12 +36,14 @@ class ChatWriter:
             is_cleared = message.clear_at == "next_user_message" and index < last_user
             placed = [(f"messages[{index}].content[{number}]", block) for number, block in enumerate(message.content)]
             # Templates expect results right after their calls, so they go before the rest of the user's turn.
-            for place, block in sorted(placed, key=lambda pair: pair[1].type != "tool_result"):
+            for place, block in paced(sorted(placed, key=lambda pair: pair[1].type != "tool_result")):
                 if not (is_cleared and message.role == "system" and block.type == "text"):
                     self._add_block(_ROLES[message.role], block, place)
+        for index, thoughts in self._thoughts.items():
+            self._request.messages[index].reasoning = "".join(thoughts)
         self._mark_prefill()
-        for place, tool in self._tools:
-            if tool.name in self._offered:
+        for index, (place, tool) in enumerate(paced(self._tools)):
+            if tool.name in self._offered and self._redefined.get(tool.name, index) == index:
                 self.places[f"tools[{len(self._request.tools)}]"] = place
                 self._request.tools.append(tool.to_proto())
 
@@ -48,7 +55,8 @@ class ChatWriter:
     def _add_block(self, role: pb.Role.ValueType, block: blocks.Block, place: str) -> None:
         match block:
             case blocks.ThinkingBlock() if thought := block.thinking or signatures.hidden_thought(block.signature):
-                self._turn(role).reasoning += thought
+                self._turn(role)
+                self._thoughts[len(self._request.messages) - 1].append(thought)
             case blocks.ThinkingBlock() | blocks.RedactedThinkingBlock():
                 hints.warn("A thought that another server encrypted was left out of the prompt.")
             case blocks.ToolUseBlock(input=given):
@@ -115,8 +123,8 @@ class ChatWriter:
             return
         self._offered.add(tool.name)
         if isinstance(tool, blocks.CustomTool):
-            others = [pair for pair in self._tools if pair[1].name != tool.name]
-            self._tools = [*others, (f"{place}.tool.definition", tool)]
+            self._redefined[tool.name] = len(self._tools)
+            self._tools.append((f"{place}.tool.definition", tool))
 
     def _mark_prefill(self) -> None:
         messages = self._request.messages

@@ -60,8 +60,8 @@ class MessagesBody(FormatFields):
 
     model: str = ""
     system: Annotated[list[TextBlock], OR_TEXT] = []
-    messages: list[MessageParam] = Field(min_length=1, fail_fast=True)
-    tools: list[CustomTool] = Field(default=[], fail_fast=True)
+    messages: list[MessageParam] = Field(min_length=1)
+    tools: list[CustomTool] = []
     tool_choice: ToolChoiceParam = ToolChoiceParam(type="auto")
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()

@@ -12,6 +12,7 @@ from vinotap.v1.generation_pb2 import TokenizeRequest
 from vinotap_gateway.core.bodies import documented, read_request
 from vinotap_gateway.core.context import client_of, options_of
 from vinotap_gateway.core.streams import Stream
+from vinotap_gateway.core.whole import whole
 from vinotap_gateway.dialects.anthropic.errors import in_callers_terms
 from vinotap_gateway.dialects.anthropic.events import FRAMING, reply_events, whole_reply
 from vinotap_gateway.dialects.anthropic.requests import MessagesBody
@@ -42,7 +43,7 @@ async def messages(request: Request) -> Response:
         return Stream(reply_events(events, body, message), FRAMING, options_of(request).keep_alive)
     with in_callers_terms(body.places):
         reply = await client.generate_unary(message, affinity=body.metadata.user_id)
-    return JSONResponse(whole_reply(reply, body, message))
+    return await whole(lambda: whole_reply(reply, body, message), reply.ByteSize(), can_stream=True)
 
 
 @router.post("/count_tokens", openapi_extra=documented(MessagesBody))

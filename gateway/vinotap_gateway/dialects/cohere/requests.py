@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field
 
+from vinotap.fairness import paced
 from vinotap.v1.embedding_pb2 import RerankRequest
 from vinotap_gateway.core import hints
 from vinotap_gateway.core.bodies import Body, pass_over_hints, refuse_unsupported
@@ -36,7 +37,7 @@ class RerankBody(Body):
     )
 
     query: str
-    documents: list[Document] = Field(fail_fast=True)
+    documents: list[Document]
     model: str = ""
     top_n: Cap | None = None
     return_documents: bool | None = None
@@ -55,7 +56,8 @@ class RerankBody(Body):
                 hints.warn(f"No document has the field {name} of rank_fields.")
         return RerankRequest(
             documents=(
-                _text_of(document, fields, f"documents[{index}]") for index, document in enumerate(self.documents)
+                _text_of(document, fields, f"documents[{index}]")
+                for index, document in enumerate(paced(self.documents))
             ),
             max_tokens_per_document=self.max_tokens_per_doc,
             **self.model_dump(include={"model", "query", "top_n", "truncate"}),

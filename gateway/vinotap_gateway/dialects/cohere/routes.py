@@ -6,7 +6,8 @@ from vinotap.metadata import REQUEST_ID
 from vinotap_gateway.core.bodies import documented, read_task
 from vinotap_gateway.core.context import client_of, timeout_of
 from vinotap_gateway.core.errors import in_terms_of
-from vinotap_gateway.core.replies import large_reply, task_measurements
+from vinotap_gateway.core.replies import task_measurements
+from vinotap_gateway.core.whole import whole
 from vinotap_gateway.dialects.cohere.requests import RerankBody
 
 router = APIRouter(tags=["Cohere and Jina"])
@@ -46,4 +47,4 @@ async def _rerank(request: Request, version: int) -> Response:
         },
         "vinotap": facts,
     }
-    return await large_reply(reply)
+    return await whole(lambda: reply, answer.ByteSize())

@@ -12,10 +12,13 @@ from fastapi.responses import JSONResponse
 from pydantic import Field
 
 import vinotap
+from vinotap.fairness import paced
 from vinotap.messages import image_url
 from vinotap.v1 import generation_pb2 as pb
 from vinotap.v1 import message_pb2
 from vinotap.v1.budget_pb2 import Budget
+from vinotap.v1.conversation_pb2 import GetConversationResponse
+from vinotap_gateway.core.accounts import ACCOUNT
 from vinotap_gateway.core.bodies import Body, documented, read_body, read_request
 from vinotap_gateway.core.context import client_of, options_of
 from vinotap_gateway.core.errors import ApiError, Json
@@ -23,6 +26,7 @@ from vinotap_gateway.core.fields import Cap, Detail, Int32
 from vinotap_gateway.core.formats import FormatFields
 from vinotap_gateway.core.replies import measurements
 from vinotap_gateway.core.streams import SSE, Stream
+from vinotap_gateway.core.whole import whole
 
 router = APIRouter(prefix="/chat", tags=["conversations"])
 
@@ -53,7 +57,7 @@ class TurnBody(FormatFields):
     def to_proto(self) -> pb.GenerateRequest:
         if not (self.message.strip() or self.images):
             raise ApiError(400, "invalid_value", "message is empty.", "message")
-        question = vinotap.user(*(image_url(url, self.detail) for url in self.images), self.message)
+        question = vinotap.user(*(image_url(url, self.detail) for url in paced(self.images)), self.message)
         return pb.GenerateRequest(
             messages=[vinotap.system(self.system_prompt), question] if self.system_prompt else [question],
             conversation_id=self.session_id or uuid.uuid4().hex,
@@ -75,16 +79,9 @@ async def chat(request: Request) -> Response:
 @router.get("/history")
 async def history(request: Request, session_id: str) -> Response:
     """A whole conversation, including turns that no longer fit the context."""
-    whole = await client_of(request).conversation(session_id)
-    said = list(map(_said, whole.system))
-    for turn in whole.turns:
-        # Skip the system messages that a turn began with: the system prompt in force is listed first.
-        opening = next(index for index, one in enumerate(turn.messages) if one.role != message_pb2.ROLE_SYSTEM)
-        said += [*map(_said, turn.messages[opening:]), _said(turn.reply) | ({"stopped": True} if turn.stopped else {})]
-    idle = round(whole.conversation.idle_seconds, 3)
-    return JSONResponse(
-        {"session_id": session_id, "turns": len(whole.turns), "last_active_ago_s": idle, "history": said}
-    )
+    stored = await client_of(request).conversation(session_id)
+    ACCOUNT.get().hold_parsed(stored.ByteSize())
+    return await whole(lambda: _history(session_id, stored), 0)
 
 
 @router.get("/sessions")
@@ -130,6 +127,16 @@ async def _chunks(events: AsyncGenerator[pb.GenerateResponse, None], began: floa
                     "prefill_n": usage.prompt_tokens - usage.cached_tokens,
                     **facts,
                 }
+
+
+def _history(session_id: str, stored: GetConversationResponse) -> Json:
+    said = list(map(_said, stored.system))
+    for turn in paced(stored.turns):
+        # Skip the system messages that a turn began with: the system prompt in force is listed first.
+        opening = next(index for index, one in enumerate(turn.messages) if one.role != message_pb2.ROLE_SYSTEM)
+        said += [*map(_said, turn.messages[opening:]), _said(turn.reply) | ({"stopped": True} if turn.stopped else {})]
+    idle = round(stored.conversation.idle_seconds, 3)
+    return {"session_id": session_id, "turns": len(stored.turns), "last_active_ago_s": idle, "history": said}
 
 
 def _said(message: message_pb2.Message) -> Json:

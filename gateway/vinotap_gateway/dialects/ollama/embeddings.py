@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict
 
+from vinotap.fairness import paced
 from vinotap.v1.embedding_pb2 import EmbedRequest, EmbedResponse
 from vinotap.v1.generation_pb2 import Prompt
 from vinotap_gateway.core.bodies import Body, pass_over_hints
@@ -41,20 +42,18 @@ class VectorBody(Body):
         )
 
     def reply(self, answer: EmbedResponse, seconds: float) -> Json:
-        """For `large_reply`. `seconds` have passed since the request arrived."""
+        """For `whole`. `seconds` have passed since the request arrived."""
         return {"vinotap": task_measurements(answer.timing, truncated=cut_inputs(answer))}
 
 
 class EmbedBody(VectorBody):
     OUR_NAMES = {"inputs": "input"}
 
-    input: Annotated[list[str], BeforeValidator(_as_texts, json_schema_input_type=str | list[str])] = Field(
-        default=[], fail_fast=True
-    )
+    input: Annotated[list[str], BeforeValidator(_as_texts, json_schema_input_type=str | list[str])] = []
 
     def to_proto(self) -> EmbedRequest:
         request = super().to_proto()
-        request.inputs.extend(Prompt(text=text) for text in self.input)
+        request.inputs.extend(Prompt(text=text) for text in paced(self.input))
         request.normalize = True
         return request
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field
 
 import vinotap
+from vinotap.fairness import paced
 from vinotap.messages import image_url
 from vinotap.v1 import generation_pb2 as pb
 from vinotap.v1 import message_pb2
@@ -29,13 +30,15 @@ _HINTS: dict[str, tuple[Any, ...]] = {
 RUNTIME_OPTIONS = dict.fromkeys(("num_ctx", "num_batch", "num_keep", "num_gpu", "main_gpu", "num_thread"), ())
 _BARE_TEMPLATE = re.compile(r"\{\{-?\s*\.Prompt\s*-?\}\}")
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "": 1}
+_LONGEST_DURATION = 400  # characters; the pattern holds the GIL for as long as it reads
 _NUMBER, _UNIT = r"[0-9]{1,19}(?:\.[0-9]*)?|\.[0-9]+", "|".join(filter(None, _SECONDS))
 _DURATION = re.compile(rf"[-+]?(?:(?:{_NUMBER})(?:e[-+]?[0-9]{{1,2}})?|(?:(?:{_NUMBER})(?:{_UNIT})){{1,9}})")
 
 
 def seconds_of(duration: object) -> float | None:
     """Reads a number of seconds, or a Go duration such as "1h30m". None if it is neither."""
-    if not isinstance(duration, str | int | float) or not _DURATION.fullmatch(text := str(duration)):
+    text = str(duration) if isinstance(duration, str | int | float) else ""
+    if len(text) > _LONGEST_DURATION or not _DURATION.fullmatch(text):
         return None
     parts = re.findall(rf"([0-9.]+(?:e[-+]?[0-9]+)?)({_UNIT}|)", text)
     return sum(float(number) * _SECONDS[unit] for number, unit in parts) * (-1 if text[0] == "-" else 1)
@@ -93,7 +96,7 @@ class Message(Body):
     tool_call_id: str = ""
 
     def to_proto(self) -> message_pb2.Message:
-        images = [image_url(one if one.startswith("data:") else f"data:;base64,{one}") for one in self.images]
+        images = [image_url(one if one.startswith("data:") else f"data:;base64,{one}") for one in paced(self.images)]
         return message_pb2.Message(
             role=message_pb2.Role.Value(f"ROLE_{self.role.upper()}"),
             content=[*images, message_pb2.Part(text=self.content)],
@@ -151,14 +154,14 @@ class OllamaBody(FormatFields):
 
 
 class OllamaChatBody(OllamaBody, ToolFields):
-    messages: list[Message] = Field(default=[], fail_fast=True)
+    messages: list[Message] = []
     continue_final_message: bool = True
 
     def to_proto(self) -> pb.GenerateRequest:
         request, messages = super().to_proto(), list(_with_thoughts(self.messages))
         if self.messages and not messages:
             raise ApiError(400, "invalid_value", "messages holds nothing but thoughts.", "messages")
-        request.messages.extend(message.to_proto() for message in messages)
+        request.messages.extend(message.to_proto() for message in paced(messages))
         request.MergeFrom(pb.GenerateRequest(truncate=self.truncate, **self.tool_fields()))
         # Ollama goes on from a last message of the assistant's. Front ends use that to continue a reply.
         if (
@@ -179,7 +182,7 @@ class OllamaGenerateBody(OllamaBody):
     suffix: str = ""
     system: str = ""
     template: str = ""
-    context: list[int] = Field(default=[], fail_fast=True)
+    context: list[int] = []
     images: list[str] = []
     raw: bool = False
 

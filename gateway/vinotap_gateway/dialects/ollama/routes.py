@@ -14,8 +14,8 @@ from vinotap.v1.status_pb2 import TASK_EMBED
 from vinotap_gateway.core.bodies import documented, read_body, read_request, read_task
 from vinotap_gateway.core.context import client_of, model_of, options_of, timeout_of
 from vinotap_gateway.core.errors import ApiError, in_terms_of
-from vinotap_gateway.core.replies import large_reply
 from vinotap_gateway.core.streams import Stream
+from vinotap_gateway.core.whole import whole
 from vinotap_gateway.dialects.ollama import events, models
 from vinotap_gateway.dialects.ollama.embeddings import EmbedBody, EmbeddingsBody, VectorBody
 from vinotap_gateway.dialects.ollama.requests import OllamaBody, OllamaChatBody, OllamaGenerateBody, ShowBody
@@ -86,7 +86,8 @@ async def _generate(request: Request, kind: type[OllamaBody], shape: type[events
         model = (await model_of(request, message.model)).id
         return JSONResponse(reply.empty(model, await _load_or_unload(client, message)))
     if not body.stream:
-        return JSONResponse(reply.whole(await client.generate_unary(message)))
+        answer = await client.generate_unary(message)
+        return await whole(lambda: reply.whole(answer), answer.ByteSize(), can_stream=True)
     return Stream(reply.lines(client.generate(message)), events.JSON_LINES, options_of(request).keep_alive)
 
 
@@ -102,7 +103,7 @@ async def _embed(request: Request, kind: type[VectorBody]) -> Response:
             answer = EmbedResponse(model=(await model_of(request, message.model)).id)
             if await _load_or_unload(client, message) == "load":
                 answer.timing.load_ms = 1000 * (time.monotonic() - request.state.received_at)
-    return await large_reply(body.reply(answer, time.monotonic() - request.state.received_at))
+    return await whole(lambda: body.reply(answer, time.monotonic() - request.state.received_at), answer.ByteSize())
 
 
 async def _require_keep_alive(

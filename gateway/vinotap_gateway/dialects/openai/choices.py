@@ -1,12 +1,13 @@
 """What differs between a chat completion and a text completion: the shape of a choice."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from vinotap.fairness import checkpoint
 from vinotap.v1 import generation_pb2 as pb
 from vinotap.v1.message_pb2 import ToolCall
 from vinotap_gateway.core.errors import Json
-from vinotap_gateway.core.replies import lookahead_of, token_logprobs
+from vinotap_gateway.core.replies import each_token_logprob, lookahead_of, token_logprobs
 
 _FINISH_REASONS = {
     pb.FINISH_REASON_STOP: "stop",
@@ -32,7 +33,7 @@ class Chat:
             message["reasoning_content"] = choice.reasoning
         if choice.tool_calls:
             message |= {"content": choice.text or None, "tool_calls": [_call(call) for call in choice.tool_calls]}
-        logprobs = self._logprobs(choice.logprobs) if self._wants_logprobs else None
+        logprobs = self._logprobs(each_token_logprob(choice.logprobs)) if self._wants_logprobs else None
         return _choice(index, choice.finish_reason, message=message, logprobs=logprobs)
 
     def opening(self, index: int) -> Json:
@@ -60,12 +61,12 @@ class Chat:
                 if index < self._calls_begun[event.choice]:
                     return None
                 delta["tool_calls"] = [{"index": index, **_call(event.tool_call)}]
-        logprobs = self._logprobs(event.logprobs) if event.logprobs else None
+        logprobs = self._logprobs(token_logprobs(event.logprobs)) if event.logprobs else None
         return _choice(event.choice, event.finish_reason, delta=delta, logprobs=logprobs)
 
     @staticmethod
-    def _logprobs(logprobs: Sequence[pb.TokenLogprob]) -> Json:
-        return {"content": token_logprobs(logprobs), "refusal": None}
+    def _logprobs(entries: Iterable[Json]) -> Json:
+        return {"content": entries, "refusal": None}
 
 
 class Completion:
@@ -92,16 +93,19 @@ class Completion:
         return {
             "tokens": [one.token.piece for one in logprobs],
             "token_logprobs": [one.token.logprob if one else None for one in known],
-            # As at OpenAI, the chosen token is always listed, even if it is not among the likeliest.
-            "top_logprobs": [
-                {top.piece: top.logprob for top in (*one.top, one.token)} if one else None for one in known
-            ],
+            "top_logprobs": [_top(one) if one else None for one in known],
             "text_offset": [one.text_offset for one in logprobs],
             **({"future_entropy": traces} if any(traces := list(map(lookahead_of, logprobs))) else {}),
         }
 
 
 ChoiceShape = Chat | Completion
+
+
+def _top(logprob: pb.TokenLogprob) -> Json:
+    """As at OpenAI, the chosen token is always listed, even if it is not among the likeliest."""
+    checkpoint()
+    return {top.piece: top.logprob for top in (*logprob.top, logprob.token)}
 
 
 def _call(call: ToolCall | pb.ToolCallPiece) -> Json:

@@ -53,7 +53,7 @@ class EmbeddingBody(Body):
         )
 
     def reply(self, answer: EmbedResponse) -> Json:
-        """For `large_reply`: its `data` is a generator."""
+        """For `whole`: its `data` is a generator."""
         encode = _as_base64 if self.encoding_format == "base64" else list
         return {
             "object": "list",

@@ -3,20 +3,23 @@
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 
 from vinotap.v1 import generation_pb2 as pb
+from vinotap_gateway.core.accounts import offload
 from vinotap_gateway.core.errors import Json
 from vinotap_gateway.core.replies import measurements
 from vinotap_gateway.dialects.openai.choices import ChoiceShape
 from vinotap_gateway.dialects.openai.requests import StreamOptions
 
+_FEW_TOKENS = 64
 _CHOICE_EVENTS = ("text", "echo", "reasoning", "tool_call_piece", "tool_call", "finish_reason")
 
 
 def whole_reply(reply: pb.GenerateUnaryResponse, shape: ChoiceShape) -> Json:
     return {
         **_head(reply, shape.id_prefix, shape.whole_object),
-        "choices": [shape.whole(index, choice) for index, choice in enumerate(reply.choices)],
+        "choices": (shape.whole(index, choice) for index, choice in enumerate(reply.choices)),
         "usage": _final_usage(reply.usage),
         "vinotap": measurements(reply, reply.warnings, reply.dropped_messages),
     }
@@ -42,7 +45,8 @@ async def reply_chunks(
         unfinished, last = accepted.choices, {}
         async for event in events:
             kind = event.WhichOneof("event")
-            if kind in _CHOICE_EVENTS and (piece := shape.piece(event)):
+            is_short = len(event.logprobs) <= _FEW_TOKENS  # an echo has those of a whole prompt
+            if kind in _CHOICE_EVENTS and (piece := await offload(partial(shape.piece, event), unless=is_short)):
                 unfinished -= kind == "finish_reason"
                 last = chunk(piece, event.completion_tokens)
                 if options.include_token_latency:

@@ -82,7 +82,7 @@ class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[
         list[ContentPart], BeforeValidator(_as_parts, json_schema_input_type=str | list[ContentPart])
-    ] = Field(default=[], fail_fast=True)
+    ] = []
     refusal: str = ""
     name: str = ""
     tool_calls: list[ToolCall] = []

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, create_model, model_validator
 
+from vinotap.fairness import checkpoint
 from vinotap.v1 import entropy_pb2
 from vinotap.v1 import generation_pb2 as pb
 from vinotap.v1.budget_pb2 import Budget
@@ -142,7 +143,7 @@ class ChatBody(GenerationBody):
         json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 32}]}
     )
 
-    messages: list[ChatMessage] = Field(fail_fast=True)
+    messages: list[ChatMessage]
     logprobs: bool = False
     top_logprobs: Int32 = 0
     add_generation_prompt: bool | None = None
@@ -185,6 +186,7 @@ def _as_prompts(value: Any) -> Any:
 
 
 def _is_prompt(value: Any) -> bool:
+    checkpoint()
     if isinstance(value, list):
         return all(type(token) is int and abs(token) <= INT32_MAX for token in value)
     return isinstance(value, str)
@@ -196,6 +198,7 @@ Prompts = Annotated[
 
 
 def as_prompt(given: str | list[int]) -> pb.Prompt:
+    checkpoint()
     return pb.Prompt(text=given) if isinstance(given, str) else pb.Prompt(tokens=pb.TokenIds(ids=given))
 
 

@@ -12,8 +12,9 @@ from vinotap_gateway.core.bodies import documented, read_request, read_task
 from vinotap_gateway.core.context import client_of, model_of, options_of, timeout_of
 from vinotap_gateway.core.errors import Json, in_terms_of
 from vinotap_gateway.core.forms import MULTIPART, read_form
-from vinotap_gateway.core.replies import describe_model, large_reply
+from vinotap_gateway.core.replies import describe_model
 from vinotap_gateway.core.streams import SSE, Stream
+from vinotap_gateway.core.whole import whole
 from vinotap_gateway.dialects.openai.choices import Chat, ChoiceShape, Completion
 from vinotap_gateway.dialects.openai.embeddings import EmbeddingBody
 from vinotap_gateway.dialects.openai.events import reply_chunks, whole_reply
@@ -44,7 +45,7 @@ async def embeddings(request: Request) -> Response:
         body, message = await read_task(request, EmbeddingBody, EmbeddingBody.to_proto)
         names |= {} if body.prompt_name else {"prompt_name": "input_type"}
         answer = await client_of(request).embed(message, timeout=timeout_of(request))
-    return await large_reply(body.reply(answer))
+    return await whole(lambda: body.reply(answer), answer.ByteSize())
 
 
 @router.post("/audio/transcriptions", openapi_extra=documented(AudioForm, MULTIPART))
@@ -89,7 +90,8 @@ def _described(model: Model, request: Request) -> Json:
 async def _generate(request: Request, body: GenerationBody, message: GenerateRequest, shape: ChoiceShape) -> Response:
     client = client_of(request)
     if not body.stream:
-        return JSONResponse(whole_reply(await client.generate_unary(message, affinity=body.prompt_cache_key), shape))
+        reply = await client.generate_unary(message, affinity=body.prompt_cache_key)
+        return await whole(lambda: whole_reply(reply, shape), reply.ByteSize(), can_stream=True)
     events = client.generate(message, affinity=body.prompt_cache_key)
     return Stream(reply_chunks(events, shape, body.stream_options), SSE, options_of(request).keep_alive)
 

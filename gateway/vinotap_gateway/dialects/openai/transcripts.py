@@ -13,7 +13,8 @@ from pydantic import ConfigDict
 from vinotap.v1 import transcription_pb2 as pb
 from vinotap_gateway.core.bodies import Body, refuse_unsupported
 from vinotap_gateway.core.errors import ApiError, Json, in_terms_of
-from vinotap_gateway.core.replies import WARNINGS_HEADER, large_reply, task_measurements
+from vinotap_gateway.core.replies import WARNINGS_HEADER, task_measurements
+from vinotap_gateway.core.whole import whole
 from vinotap_gateway.dialects.openai import subtitles
 
 Events = AsyncGenerator[pb.TranscribeResponse, None]
@@ -98,7 +99,7 @@ async def whole_transcript(events: Events, form: AudioForm, is_translation: bool
         reply["duration"] = round(done.duration_seconds, 3)
     if form.response_format == "verbose_json" or form.timestamp_granularities:
         reply["segments"] = (_described(segment) for segment in segments)
-    return await large_reply({**reply, "vinotap": facts})
+    return await whole(lambda: {**reply, "vinotap": facts}, sum(one.ByteSize() for one in segments), can_stream=True)
 
 
 def _facts(started: pb.TranscriptionStarted, done: pb.TranscriptionDone) -> Json:

@@ -1,10 +1,12 @@
 """The items of a request's input, and the messages that they become."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from vinotap.fairness import checkpoint, paced
 from vinotap.v1 import message_pb2 as pb
 from vinotap.v1.generation_pb2 import GenerateRequest
 from vinotap_gateway.core import hints
@@ -42,6 +44,10 @@ def one_of(*kinds: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+# A name is repeated for each function of its namespace, and each result of its call.
+Name = Annotated[str, Field(max_length=1024)]
+
+
 def tool_name(namespace: str, name: str) -> str:
     """The name that the model knows a function by."""
     return f"{namespace}.{name}" if namespace else name
@@ -74,6 +80,7 @@ class Part(FileFields):
 
     def add_to(self, message: pb.Message) -> None:
         """In place, since protobuf copies a message into its parent, and an image can be many megabytes."""
+        checkpoint()
         if self.type == "input_image":
             image = message.content.add().image
             image.url, image.detail, image.pages = self.image_url, detail_of(self.detail), self.pages
@@ -85,6 +92,7 @@ class Part(FileFields):
             message.content.add(text=self.text or self.refusal)
 
     def to_json(self, text_type: str) -> Json:
+        checkpoint()
         if self.type == "input_audio" and self.input_audio:
             return {"type": self.type, "input_audio": self.input_audio.model_dump()}
         if not self.is_text:
@@ -99,9 +107,7 @@ def _as_parts(value: Any) -> Any:
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
 
-Parts = Annotated[
-    list[Part], Field(fail_fast=True), BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])
-]
+Parts = Annotated[list[Part], BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])]
 
 
 class Item(Body):
@@ -113,8 +119,8 @@ class Item(Body):
     summary: Parts = []
     encrypted_content: str = ""
     call_id: str = ""
-    name: str = ""
-    namespace: str = ""
+    name: Name = ""
+    namespace: Name = ""
     arguments: Arguments = ""
     output: Parts = []
     prefix: bool = False  # Mistral's word for a message in progress
@@ -164,13 +170,17 @@ class Item(Body):
 def add_messages(request: GenerateRequest, items: Sequence[Item]) -> None:
     """A reply's thought, text and calls are items of their own here, and one message to a chat template."""
     called: dict[str, str] = {}
-    for before, item in zip([None, *items], items, strict=False):
+    # By their places, and joined at the end. Protobuf would keep every text on the way if they were appended.
+    endings: defaultdict[tuple[int, int], list[str]] = defaultdict(list)
+    thoughts: defaultdict[int, list[str]] = defaultdict(list)
+    for before, item in paced(zip([None, *items], items, strict=False)):
         if before and _goes_on(before, item):
-            request.messages[-1].content[-1].text += "".join(part.text or part.refusal for part in item.content)
+            place = len(request.messages) - 1, len(request.messages[-1].content) - 1
+            endings[place] += (part.text or part.refusal for part in item.content)
         elif item.type == "reasoning":
             if thought := item.thought:
-                reply = _reply_for(item, request)
-                reply.reasoning = "\n\n".join(filter(None, (reply.reasoning, thought)))
+                _reply_for(item, request)
+                thoughts[len(request.messages) - 1].append(thought)
         elif item.type == "function_call":
             called[item.call_id] = name = tool_name(item.namespace, item.name)
             _reply_for(item, request).tool_calls.add(id=item.call_id, name=name, arguments=item.arguments)
@@ -189,6 +199,10 @@ def add_messages(request: GenerateRequest, items: Sequence[Item]) -> None:
             message = _reply_for(item, request) if role == pb.ROLE_ASSISTANT else request.messages.add(role=role)
             for part in item.content:
                 part.add_to(message)
+    for (index, number), texts in endings.items():
+        request.messages[index].content[number].text += "".join(texts)
+    for index, texts in thoughts.items():
+        request.messages[index].reasoning = "\n\n".join(texts)
 
 
 def _goes_on(before: Item, item: Item) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, create_model
+from pydantic import BeforeValidator, ConfigDict, create_model
 
 import vinotap
 from vinotap.v1 import generation_pb2 as pb
@@ -76,16 +76,14 @@ class ResponseBody(_Shared, FormatFields):
         extra="allow", json_schema_extra={"examples": [{"input": "Hello!", "max_output_tokens": 32}]}
     )
 
-    input: Annotated[
-        list[Item], Field(fail_fast=True), BeforeValidator(_as_items, json_schema_input_type=str | list[Item])
-    ] = []
+    input: Annotated[list[Item], BeforeValidator(_as_items, json_schema_input_type=str | list[Item])] = []
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool | None = None  # unset, the response is stored if it can be
     stream: bool = False
     max_output_tokens: Cap | None = None
     truncation: Literal["auto", "disabled"] = "disabled"
-    tools: list[ResponseTool] = Field(default=[], fail_fast=True)
+    tools: list[ResponseTool] = []
     tool_choice: ToolChoice = Choice(mode="auto")
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()

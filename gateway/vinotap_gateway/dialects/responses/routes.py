@@ -1,6 +1,5 @@
 """The routes under /v1/responses."""
 
-import asyncio
 import hashlib
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -12,13 +11,15 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import JSONResponse
 
-from vinotap import VinotapError, limits
+from vinotap import VinotapError
 from vinotap.v1 import generation_pb2 as pb
 from vinotap.v1.message_pb2 import ROLE_USER
-from vinotap_gateway.core.bodies import documented, read_body
+from vinotap_gateway.core.accounts import ACCOUNT, offload_if_large
+from vinotap_gateway.core.bodies import documented, read_body, require_limits
 from vinotap_gateway.core.context import client_of, options_of, with_budget
 from vinotap_gateway.core.errors import ApiError, Json, as_api_error
 from vinotap_gateway.core.streams import NAMED_EVENT, SSE, Stream
+from vinotap_gateway.core.whole import whole
 from vinotap_gateway.dialects.responses import ids, storage
 from vinotap_gateway.dialects.responses.events import ResponseBuilder
 from vinotap_gateway.dialects.responses.requests import ResponseBody
@@ -39,7 +40,7 @@ _PARAMS = {
 async def create_response(request: Request) -> Response:
     """Answers a chat, which may hold images, documents and speech, and go on from a stored response."""
     body = await read_body(request, ResponseBody)
-    body.check()
+    await offload_if_large(body.check)
     try:
         return await _respond(request, body)
     except VinotapError as error:
@@ -51,7 +52,9 @@ async def get_response(request: Request, response_id: str, stream: bool = False)
     """Returns a stored response."""
     if stream:
         raise ApiError(400, "unsupported", "A stored response cannot be streamed by this server.", "stream")
-    return JSONResponse(await storage.load(client_of(request), response_id))
+    stored = await client_of(request).response(response_id)
+    ACCOUNT.get().hold_parsed(stored.ByteSize())
+    return await whole(lambda: storage.unpack(stored), 0)
 
 
 @router.delete("/{response_id}")
@@ -75,9 +78,10 @@ async def list_input_items(
     if after and after not in (known := [item.id for item in items]):
         raise ApiError(400, "invalid_value", "after is not the id of one of this response's input items.", "after")
     rest = items[known.index(after) + 1 :] if after else items
-    page = [item.to_json() for item in rest[:limit]]
-    ends = {"first_id": page[0]["id"] if page else "", "last_id": page[-1]["id"] if page else ""}
-    return JSONResponse({"object": "list", "data": page, **ends, "has_more": len(rest) > limit})
+    page = rest[:limit]
+    ends = {"first_id": page[0].id if page else "", "last_id": page[-1].id if page else ""}
+    data = (item.to_json() for item in page)
+    return await whole(lambda: {"object": "list", "data": data, **ends, "has_more": len(rest) > limit}, 0)
 
 
 @router.post("/{response_id}/cancel", include_in_schema=False)
@@ -96,17 +100,22 @@ async def _respond(request: Request, body: ResponseBody) -> Response:
         storage.give_ids(items, earlier, response_id)
         if not (message := body.to_proto([*earlier, *items])).messages:
             raise ApiError(400, "invalid_value", "input is empty; send text, or at least one message.", "input")
-        limits.require_counts(message, options)
-        limits.require_size(message.SerializeToString(), message.DESCRIPTOR, options)
+        require_limits(message, options)
         return message, ResponseBuilder(body, response_id)
 
-    message, builder = await asyncio.to_thread(translate)
+    message, builder = await offload_if_large(translate)
     message, affinity = with_budget(message, request), body.prompt_cache_key or _first_question(message)
     save = partial(storage.save, client, builder, items, required=body.store is True)
     if not body.stream:
-        builder.take_whole(await client.generate_unary(message, affinity=affinity))
-        await save()
-        return JSONResponse(builder.response)
+        reply = await client.generate_unary(message, affinity=affinity)
+        account = ACCOUNT.get()
+        account.keep(account.memory.size, parsed=reply.ByteSize())
+        await offload_if_large(lambda: builder.take_whole(reply))
+        # Rendered first, so that a response which is refused for its size is not stored.
+        response = builder.response
+        rendered = await whole(lambda: response, 0, can_stream=True)
+        await save()  # which adds a warning if it cannot store
+        return rendered if builder.response is response else await whole(lambda: builder.response, 0)
     framing = replace(SSE, frame=NAMED_EVENT, ending="", failure=builder.failed_event)
     return Stream(_stream(client.generate(message, affinity=affinity), builder, save), framing, options.keep_alive)
 

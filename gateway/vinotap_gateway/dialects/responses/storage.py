@@ -1,21 +1,23 @@
 """Writes responses to the service's store, and reads back what a request refers to."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
+from typing import Annotated
 
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 from pydantic_core import from_json, to_json
 
 from vinotap import AsyncClient, VinotapError
 from vinotap.limits import MIB
 from vinotap.v1.response_pb2 import StoredResponse
+from vinotap_gateway.core.accounts import ACCOUNT, offload_if_large
 from vinotap_gateway.core.errors import ApiError, Json
 from vinotap_gateway.dialects.responses import ids
 from vinotap_gateway.dialects.responses.events import ResponseBuilder
 from vinotap_gateway.dialects.responses.items import Item
 
-_ITEMS = TypeAdapter(list[Item])
+_ITEMS = TypeAdapter[list[Item]](Annotated[list[Item], Field(fail_fast=True)])
 
 
 async def save(client: AsyncClient, builder: ResponseBuilder, items: Sequence[Item], required: bool) -> None:
@@ -33,7 +35,7 @@ async def save(client: AsyncClient, builder: ResponseBuilder, items: Sequence[It
         )
 
     try:
-        await client.store_response(await asyncio.to_thread(pack))
+        await client.store_response(await offload_if_large(pack))
     except VinotapError as error:
         if required:
             raise
@@ -41,22 +43,21 @@ async def save(client: AsyncClient, builder: ResponseBuilder, items: Sequence[It
         builder.update(store=False, vinotap=response["vinotap"] | {"warnings": warnings})
 
 
-async def load(client: AsyncClient, response_id: str) -> Json:
-    stored = await client.response(response_id)
-    return await asyncio.to_thread(lambda: {**from_json(stored.details), "output": from_json(stored.output)})
+def unpack(stored: StoredResponse) -> Json:
+    return {**from_json(stored.details), "output": from_json(stored.output)}
 
 
 async def input_items(client: AsyncClient, response_id: str) -> list[Item]:
     """All that the response was given, that of the responses before it included."""
     chain = await client.response_chain(response_id)
     chain[-1].output = b"[]"
-    return await asyncio.to_thread(_items_of, chain)
+    return await _items_of(chain)
 
 
 async def history(client: AsyncClient, response_id: str | None) -> list[Item]:
     """All that led to the response, and its output."""
     try:
-        return await asyncio.to_thread(_items_of, await client.response_chain(response_id)) if response_id else []
+        return await _items_of(await client.response_chain(response_id)) if response_id else []
     except VinotapError as error:
         if error.reason != "NOT_FOUND":
             raise
@@ -67,6 +68,13 @@ async def resolved(client: AsyncClient, items: Sequence[Item], limit_mb: int) ->
     """The items, with the one that each reference stands for in its place."""
     wanted = Counter(item.id for item in items if item.type == "item_reference")
     found, size = dict[str, Item](), 0
+
+    def keep(response_id: str, stored: list[Item]) -> int:
+        """Returns the bytes that the references to these items stand for."""
+        kept = {item.id: item for item in stored if item.id in wanted and ids.response_of(item.id) == response_id}
+        found.update(kept)
+        return sum(wanted[item.id] * len(to_json(item.to_json())) for item in kept.values())
+
     for response_id in filter(None, dict.fromkeys(map(ids.response_of, wanted))):
         try:
             stored = await client.response(response_id)
@@ -74,9 +82,7 @@ async def resolved(client: AsyncClient, items: Sequence[Item], limit_mb: int) ->
             if error.reason != "NOT_FOUND":
                 raise
             break
-        for item in await asyncio.to_thread(_items_of, [stored]):
-            if ids.response_of(item.id) == response_id and item.id in wanted:
-                found[item.id], size = item, size + wanted[item.id] * len(to_json(item.to_json()))
+        size += await offload_if_large(partial(keep, response_id, await _items_of([stored])))
         if size > limit_mb * MIB:
             message = f"The items that the input refers to are larger than {limit_mb} MiB (--max-request-mb)."
             raise ApiError(413, "request_too_large", message, "input")
@@ -84,7 +90,10 @@ async def resolved(client: AsyncClient, items: Sequence[Item], limit_mb: int) ->
         if item_id not in found:
             message = f"No item {item_id[:80]!r} is stored. Its response is gone, or was made with store set to false."
             raise ApiError(404, "not_found", message, "input")
-    return [found[item.id].model_copy() if item.type == "item_reference" else item for item in items]
+    ACCOUNT.get().hold_parsed(size)
+    return await offload_if_large(
+        lambda: [found[item.id].model_copy() if item.type == "item_reference" else item for item in items]
+    )
 
 
 def give_ids(items: Sequence[Item], earlier: Sequence[Item], response_id: str) -> None:
@@ -96,5 +105,7 @@ def give_ids(items: Sequence[Item], earlier: Sequence[Item], response_id: str) -
         taken.add(item.id)
 
 
-def _items_of(chain: Sequence[StoredResponse]) -> list[Item]:
-    return [item for one in chain for data in (one.input, one.output) for item in _ITEMS.validate_json(data)]
+async def _items_of(chain: Sequence[StoredResponse]) -> list[Item]:
+    texts = [text for one in chain for text in (one.input, one.output)]
+    ACCOUNT.get().hold_parsed(sum(map(len, texts)))
+    return await offload_if_large(lambda: [item for text in texts for item in _ITEMS.validate_json(text)])

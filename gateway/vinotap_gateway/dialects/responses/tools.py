@@ -6,18 +6,19 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, model_validator
 
 import vinotap
+from vinotap.fairness import paced
 from vinotap.v1 import generation_pb2 as pb
 from vinotap_gateway.core import hints
 from vinotap_gateway.core.bodies import Body
 from vinotap_gateway.core.errors import ApiError, Json
-from vinotap_gateway.dialects.responses.items import one_of, tool_name
+from vinotap_gateway.dialects.responses.items import Name, one_of, tool_name
 
 Mode = Literal["auto", "none", "required"]
 
 
 class FunctionTool(Body):
     type: Annotated[str, one_of("function")] = "function"
-    name: str
+    name: Name
     description: str = ""
     parameters: dict[str, Any] = {}
     # Left unset, OpenAI makes a schema strict where it can and never refuses one. Our strict would refuse.
@@ -86,7 +87,7 @@ def add_tools(request: pb.GenerateRequest, tools: Sequence[ResponseTool], choice
     """With `allowed_tools`, the model is shown only those. A namespace's description goes with its first function."""
     allowed, known = {tool_name(one.namespace, one.name) for one in choice.tools}, set()
     intros = {tool.name: tool.description for tool in tools if tool.type == "namespace"}
-    for group, function in functions_of(tools):
+    for group, function in paced(functions_of(tools)):
         name = tool_name(group.name if group else "", function.name)
         known |= (names := {name, group.name if group else name})
         if function.defer_loading:

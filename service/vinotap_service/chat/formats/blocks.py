@@ -41,8 +41,8 @@ class BlockFormat(ChatFormat):
         except NoCallError:
             if scan.calling:  # the reply ended in the middle of it
                 return
-        scan.at = scan.settled
-        if scan.at > start:
+        scan.back_out(self.opening)
+        if scan.at == scan.settled > start:
             yield from scan.take_run(BLANKS + ",;]}")
         # The rest of the block comes out as text, so that nothing is lost.
         while not (yield from scan.take(self.closing)):

@@ -38,6 +38,6 @@ class Lfm2Format(BlockFormat):
             name = yield from scan.take_name()
             yield from scan.expect("(")
             scan.begin_call(name)
-            yield from ValueReader(scan, scan.give, self.closing).members(")")
+            yield from ValueReader(scan, scan.give, self.closing, is_python=True).members(")")
             scan.end_call()
             yield from scan.take_run(BLANKS + ",")

@@ -36,7 +36,7 @@ class Llama3Format(BlockFormat):
             yield from scan.take_run(BLANKS + ";,")
         except NoCallError:
             if not scan.calling:
-                scan.at = scan.settled
+                scan.back_out(self.opening)
                 if scan.at == start and (yield from scan.take("{")):
                     scan.give("{")
 

@@ -33,22 +33,27 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
     for _ in range(_MOST_STEPS):
         if not pending:
             return found
+        if len(pending) > _MOST_STEPS:  # they cannot all be resolved, and each may multiply
+            break
         own = dict(one) if isinstance(one := pending.pop(0), dict) else {}
         if (target := referred(own.get("$ref"), root)) is not None:
             del own["$ref"]
             pending.append(target | own)
         elif isinstance(own.get("anyOf"), list):
-            branches = own.pop("anyOf")
-            pending += [own | branch if isinstance(branch, dict) else own for branch in branches]
+            pending += _merged(own, own.pop("anyOf"))
         elif isinstance(branches := own.get("oneOf") or own.get("allOf"), list) and (
             own.get("oneOf") or len(branches) == 1
         ):
             # The keyword stays, with no value, to show that this alternative alone does not say what is valid.
             own["oneOf" if own.get("oneOf") else "allOf"] = None
-            pending += [own | branch if isinstance(branch, dict) else own for branch in branches]
+            pending += _merged(own, branches)
         else:
             found.append(own)
     return [{}]
+
+
+def _merged(common: Schema, branches: list[Any]) -> list[Schema]:
+    return [common | branch if isinstance(branch, dict) else common for branch in branches[: _MOST_STEPS + 1]]
 
 
 def types_of(options: list[Schema]) -> set[str]:

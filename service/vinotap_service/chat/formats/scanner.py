@@ -10,6 +10,7 @@ Result = TypeVar("Result")
 Reading = Generator[None, None, Result]
 
 BLANKS = " \t\r\n"
+REREADS = 3  # in one reply
 
 
 class NoCallError(Exception):
@@ -19,8 +20,8 @@ class NoCallError(Exception):
 class Scanner:
     """No method decides before it has enough text, so what a parser gives does not depend on how the text is split."""
 
-    def __init__(self, text: str = "", ended: bool = False) -> None:
-        self.text, self.ended = text, ended
+    def __init__(self, text: str = "", ended: bool = False, rereads: int = REREADS) -> None:
+        self.text, self.ended, self.rereads = text, ended, rereads
         self.at = 0  # a parser may move it back
         self.settled = 0  # the text before this has been given as calls
         self.calling = ""  # the name of the call that is being given
@@ -71,6 +72,18 @@ class Scanner:
         yield from self.take_run()
         if not (yield from self.take(*marks)):
             raise NoCallError
+
+    def back_out(self, opening: str) -> None:
+        """Returns to the start of what proved to be no call, since another call may begin within it.
+
+        After a few such returns that text is given as it is, or blocks that never end would take quadratic time.
+        """
+        if opening in (passed := self.text[self.settled : self.at]):
+            if not self.rereads:
+                self.give(passed)
+                return
+            self.rereads -= 1
+        self.at = self.settled
 
     def begin_call(self, name: str) -> None:
         self.calling = name

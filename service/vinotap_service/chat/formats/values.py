@@ -7,6 +7,7 @@ never closed. What has been streamed cannot be taken back, so its output is alwa
 import json
 import re
 import string
+import sys
 from collections.abc import Callable
 
 from vinotap_service.chat.formats.calls import NAME_CHARACTERS
@@ -17,6 +18,7 @@ Write = Callable[[str], object]
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
 _QUOTES = '"', "'", '"' * 3, "'" * 3
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f"} | {one: one for one in "\"'\\/"}
+_PYTHON_ESCAPES = ("x", 2), ("U", 8)  # each with the number of its digits
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null", "": "null"}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _MAX_DEPTH = 200  # Python's stack has room for this
@@ -31,7 +33,10 @@ def escaped(text: str) -> str:
 class ValueReader:
     """`closing` is the tag after the call. `raw_quote` is a format's own quotation mark, which knows no escapes."""
 
-    def __init__(self, scan: Scanner, write: Write, closing: str = "", raw_quote: str = "") -> None:
+    def __init__(
+        self, scan: Scanner, write: Write, closing: str = "", raw_quote: str = "", is_python: bool = False
+    ) -> None:
+        self._is_python = is_python
         self._scan, self._write, self._closing, self._raw_quote = scan, write, closing, raw_quote
 
     def value(self, closer: str = "", depth: int = 0) -> Reading[None]:
@@ -149,15 +154,19 @@ class ValueReader:
         scan = self._scan
         if letter := (yield from scan.take(*_ESCAPES)):
             return _ESCAPES[letter]
+        for mark, length in _PYTHON_ESCAPES if self._is_python else ():
+            if character := (yield from self._code_unit(mark, length)):
+                return character.encode(errors="replace").decode()
         if not (unit := (yield from self._code_unit("u"))):
             return "\\"
         if "\ud800" <= unit <= "\udbff":
             unit += yield from self._code_unit("\\u")
         return unit.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
-    def _code_unit(self, mark: str) -> Reading[str]:
+    def _code_unit(self, mark: str, length: int = 4) -> Reading[str]:
         scan, start = self._scan, self._scan.at
-        if (yield from scan.take(mark)) and len(digits := (yield from scan.take_run(string.hexdigits, 4))) == 4:
+        digits = (yield from scan.take_run(string.hexdigits, length)) if (yield from scan.take(mark)) else ""
+        if len(digits) == length and int(digits, 16) <= sys.maxunicode:
             return chr(int(digits, 16))
         scan.at = start
         return ""

@@ -3,6 +3,7 @@
 import codecs
 import secrets
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from vinotap_service.chat.formats.calls import Piece, Place, ToolCall
@@ -13,6 +14,7 @@ from vinotap_service.chat.reply.events import (
     ChoiceEnd,
     Echo,
     Event,
+    PromptScores,
     Reasoning,
     ScoredToken,
     Text,
@@ -27,6 +29,7 @@ from vinotap_service.engine.job import Finish
 from vinotap_service.engine.logprobs import Score
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+_ECHO_TOKENS = 128  # whose scores are made at once
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,23 +65,25 @@ class ChoiceWriter:
         self._parsed = self._emitted = 0
         self._logprobs: deque[TokenLogprob] = deque()
 
-    def echo(self, prompt: list[int], text: str | None, scores: list[Score] | None) -> Echo:
-        """Repeats the prompt: `text` as the caller wrote it, else the tokens' own. Call it before any `push`."""
+    def echo(self, text: str) -> Echo:
+        """Repeats the prompt. Call it before any `push`."""
+        self._parsed = self._emitted = len(text)
+        return Echo(self.index, text, [])
+
+    def prompt_scores(self, prompt: list[int], text: str | None, scores: list[Score]) -> Iterator[PromptScores]:
+        """`text` is the prompt as the caller wrote it, if as text."""
         # A start token that the tokenizer added is no part of the caller's text.
         added_start = text is not None and not text.encode().startswith(self._vocabulary[prompt[0]])
         hidden = 1 if added_start and prompt[0] in self._vocabulary.controls else 0
         first_word = self._vocabulary.first_word(prompt)
-        decoder, offset, logprobs = _Utf8Decoder("replace"), 0, []
-        for position in range(hidden, len(prompt) if scores is not None else 0):
-            score = scores[position - 1] if scores and position else None
-            logprobs.append(self._logprob(prompt[position], score, offset, position == first_word))
-            offset += len(decoder.decode(logprobs[-1].token.data))
-        return self.repeat(Echo(self.index, self._vocabulary.decode(prompt) if text is None else text, logprobs))
-
-    def repeat(self, echo: Echo) -> Echo:
-        """Begins with the echo that another choice of the same prompt made."""
-        self._parsed = self._emitted = len(echo.text)
-        return Echo(self.index, echo.text, echo.logprobs)
+        decoder, offset = _Utf8Decoder("replace"), 0
+        for start in range(0, len(prompt), _ECHO_TOKENS):
+            logprobs = []
+            for position in range(max(start, hidden), min(start + _ECHO_TOKENS, len(prompt))):
+                score = scores[position - 1] if scores and position else None
+                logprobs.append(self._logprob(prompt[position], score, offset, position == first_word))
+                offset += len(decoder.decode(logprobs[-1].token.data))
+            yield PromptScores(logprobs, is_first=not start)
 
     def push(self, token: int, score: Score | None) -> list[Event]:
         drop_space, self._drop_space = self._drop_space, False

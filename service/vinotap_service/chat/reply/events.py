@@ -50,6 +50,14 @@ class Text:
 
 
 @dataclass(frozen=True, slots=True)
+class PromptScores:
+    """A piece of the log probabilities of the Echo events that follow. A whole prompt's would take much memory."""
+
+    logprobs: list[TokenLogprob]
+    is_first: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Echo(Text):
     pass
 
@@ -123,7 +131,7 @@ class Done:
     spending: Spending | None = None  # None if nothing was generated
 
 
-Event = Accepted | Text | CallPiece | Called | ChoiceEnd | Done
+Event = Accepted | PromptScores | Text | CallPiece | Called | ChoiceEnd | Done
 
 
 def join_texts(events: list[Event]) -> list[Event]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from vinotap_service.chat.formats.base import ChatFormat
 from vinotap_service.chat.formats.calls import Piece, Place, Tool
-from vinotap_service.chat.formats.scanner import Scanner
+from vinotap_service.chat.formats.scanner import REREADS, Scanner
 from vinotap_service.chat.formats.thoughts import ThoughtTags
 from vinotap_service.chat.reply.stops import split_at_first
 from vinotap_service.engine.job import Finish
@@ -29,14 +29,14 @@ class Syntax:
 class _CallParser:
     """Runs a format's `read` on text as it arrives."""
 
-    def __init__(self, syntax: ChatFormat, tools: tuple[Tool, ...]) -> None:
-        self._scan = Scanner()
-        self._reading = syntax.read(self._scan, tools)
+    def __init__(self, syntax: ChatFormat, tools: tuple[Tool, ...], rereads: int) -> None:
+        self.scan = Scanner(rereads=rereads)
+        self._reading = syntax.read(self.scan, tools)
         self.has_called = False
 
     def push(self, text: str, finish: Finish | None) -> tuple[list[Piece], str | None]:
         """Returns pieces, and the text after the calls (None until they end). A call that is cut stays partial."""
-        scan = self._scan
+        scan = self.scan
         scan.text, scan.ended, scan.pieces = scan.text + text, finish == "stop", []
         is_over = next(self._reading, True)
         self.has_called = self.has_called or any(piece.place is Place.CALL for piece in scan.pieces)
@@ -56,6 +56,7 @@ class ReplyParser:
         self._answering = syntax.continues and not syntax.starts_in_thought
         self._has_thought = syntax.starts_in_thought
         self._call_parser: _CallParser | None = None
+        self._rereads = REREADS
 
     def push(self, text: str, finish: Finish | None = None) -> list[Piece]:
         pieces: list[Piece] = []
@@ -67,6 +68,7 @@ class ReplyParser:
                 self._answering |= any(piece.place is Place.ANSWER and piece.text.strip() for piece in found)
                 if after is None:
                     return pieces
+                self._rereads = self._call_parser.scan.rereads
                 self.place, self._after_call, self._call_parser = Place.ANSWER, self._call_parser.has_called, None
             self._skip_padding()
             before, tag, self.held = split_at_first(self.held, self._tags(), last=False)
@@ -105,7 +107,7 @@ class ReplyParser:
             self.place, self._newlines_to_skip = Place.ANSWER, self._thought.gap.count("\n")
         elif self._calls and tag in self._calls.openings(self._answering):
             self.place, self.held = Place.CALL, tag + self.held
-            self._call_parser = _CallParser(self._calls, self._syntax.tools)
+            self._call_parser = _CallParser(self._calls, self._syntax.tools, self._rereads)
 
     def _skip_padding(self) -> None:
         if self._after_call:

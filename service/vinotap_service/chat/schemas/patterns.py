@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterable
 
-_ESCAPE = r"\\(?:[pP]\{[^}]*\}|u\{\w+\}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)"
+_ESCAPE = r"\\(?:[pP]\{[^{}]*\}|u\{\w+\}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)"
 _TOKEN = re.compile(
     rf"(?P<escape>{_ESCAPE})|\[(?P<negated>\^?)(?P<members>(?:\\.|\[:[a-z]+:\]|[^\]\\])*)\]"
-    r"|(?P<group>\(\?P?<\w+>)|\{\d+(?:,\d*)?\}|(?P<sign>[{}\].])",
+    r"|(?P<group>\(\?P?<\w+>)|\{\d+(?:,\d*)?\}|(?P<sign>[{}\].])"
+    r"|\[.*",  # a class that is never closed ends the search, which each later bracket would repeat
     re.DOTALL,
 )
-_CLASS = r"\\[dDwWsS]|\\[pP]\{[^}]*\}|\[:[a-z]+:\]"
+_CLASS = r"\\[dDwWsS]|\\[pP]\{[^{}]*\}|\[:[a-z]+:\]"
 _MEMBER = re.compile(rf"({_CLASS})|({_ESCAPE}|.)(?:-(?!{_CLASS})({_ESCAPE}|.))?", re.DOTALL)
 _ANY = r"[\s\S]"
 

@@ -1,6 +1,5 @@
 """Has a helper read documents and render their pages, and remembers what was read by content."""
 
-import asyncio
 import hashlib
 from collections.abc import AsyncGenerator, Callable, Iterator
 from dataclasses import replace
@@ -13,8 +12,11 @@ from vinotap_service.chat.messages import Document, Picture
 from vinotap_service.config.schema import Limits
 from vinotap_service.errors import Reason, RequestError
 from vinotap_service.media.documents.contents import Allowance, Contents, unreadable
+from vinotap_service.media.documents.kinds import is_pdf
 from vinotap_service.media.documents.reader import DocumentReader
-from vinotap_service.processes.helpers import HelperPool, Remote
+from vinotap_service.media.tiling import decoding_bytes
+from vinotap_service.processes.helpers import JOB_BYTES, HelperPool, OutOfMemoryError, Remote
+from vinotap_service.processes.threads import on_thread
 from vinotap_service.resources import MIB
 
 Result = TypeVar("Result")
@@ -25,19 +27,22 @@ _BATCH_PIXELS = 8e6  # of pages that are rendered in one call, which has to carr
 
 class DocumentProcessor:
     def __init__(self, pool: HelperPool | None, limits: Limits) -> None:
-        self._reader = Remote(pool, partial(DocumentReader, limits.max_image_megapixels, pool is not None))
+        megapixels = limits.max_image_megapixels
+        build = partial(DocumentReader, megapixels, pool is not None)
+        self._reader = Remote(pool, build, decoding_bytes(megapixels))
+        # A small PDF can unpack to any size, and an honest one needs less than a picture does.
+        self._pdf_reader = Remote(pool, build, max(JOB_BYTES, decoding_bytes(megapixels) // 3))
         self._cache: LRUCache[object, Contents] = LRUCache(_CACHE_BYTES, _size_of)
 
     def close(self) -> None:
         self._reader.close()
+        self._pdf_reader.close()
 
     async def read(self, file: Document | Picture, allowance: Allowance, tenant: str) -> tuple[bytes, Contents]:
         """The file's digest and its contents, which are taken from the allowance."""
-        digest = await asyncio.to_thread(lambda: hashlib.sha256(file.data).digest())
+        digest = await on_thread(lambda: hashlib.sha256(file.data).digest())
         if not (contents := self._cache.get(key := (digest, type(file), file.pages, file.detail, tenant))):
-            # Else callers with short deadlines would each start a helper, and end it before it is ready.
-            await asyncio.shield(self._reader.call(bool))
-            contents = await self._call(DocumentReader.read, file.field, file, allowance)
+            contents = await self._call(DocumentReader.read, file, file, allowance)
             if _size_of(contents) <= self._cache.maxsize:
                 self._cache[key] = contents
         allowance.spend(contents, file.field)
@@ -49,18 +54,19 @@ class DocumentProcessor:
             if not (pages := [one.page for one in batch if one.page]):
                 yield batch[0]
                 continue
-            files = await self._call(DocumentReader.render, batch[0].field, batch[0].data, pages, batch[0].field)
+            files = await self._call(DocumentReader.render, batch[0], batch[0].data, pages, batch[0].field)
             for picture in batch:
                 yield replace(picture, source=files.pop(0), page=None)
 
-    async def _call(self, method: Callable[..., Result], field: str, *arguments: object) -> Result:
+    async def _call(self, method: Callable[..., Result], file: Document | Picture, *arguments: object) -> Result:
         """The pool's own errors, of time and of a helper's death, get the name of the file."""
+        field, reader = file.field, self._pdf_reader if is_pdf(file.data) else self._reader
         try:
-            return await self._reader.call(method, *arguments)
+            return await reader.call(method, *arguments)
         except RequestError as error:
-            if error.field:
+            if error.field or error.reason is Reason.OVERLOADED:
                 raise
-            if error.reason is Reason.INTERNAL:
+            if error.reason is Reason.INTERNAL or isinstance(error, OutOfMemoryError):
                 raise unreadable(field, f"is damaged, or takes too much memory. {str(error).rstrip('.')}") from None
             raise RequestError(error.reason, f"{field}: {error}", field) from None
 

@@ -1,11 +1,9 @@
 """Reads documents in a helper process, since neither PDFium nor an image decoder can be interrupted."""
 
+import importlib
 import io
-import resource
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-
-import psutil
+from contextlib import contextmanager, suppress
 
 from vinotap_service.chat.messages import Document, Page, Picture
 from vinotap_service.errors import Reason, RequestError, StartupError
@@ -14,17 +12,16 @@ from vinotap_service.media.documents.contents import Allowance, Contents, PageCo
 from vinotap_service.media.documents.kinds import is_pdf, is_tiff
 from vinotap_service.media.documents.selection import choose
 from vinotap_service.media.documents.tiff import TiffFile
-from vinotap_service.resources import MIB
 from vinotap_service.textfiles import decode
 
-_PDF_BYTES, _BYTES_PER_PIXEL = 1024 * MIB, 8  # the larger one is what PDFium may take
 _OFFICE_FILES = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 
 class DocumentReader:
     def __init__(self, max_megapixels: float, owns_process: bool) -> None:
         self._max_megapixels = max_megapixels
-        self._owns_process = owns_process
+        if owns_process:  # once for all the helpers that are forked with it
+            importlib.import_module("vinotap_service.media.documents.pdf")
 
     def read(self, file: Document | Picture, allowance: Allowance) -> Contents:
         if not (is_pdf(file.data) or is_tiff(file.data)):
@@ -72,24 +69,5 @@ class DocumentReader:
             return
         from vinotap_service.media.documents.pdf import open_pdf  # only a helper loads PDFium
 
-        allowed = max(_PDF_BYTES, int(_BYTES_PER_PIXEL * 1e6 * self._max_megapixels))
-        with (
-            _memory_limit(allowed) if self._owns_process else nullcontext(),
-            open_pdf(data, field, self._max_megapixels) as pdf,
-        ):
+        with open_pdf(data, field, self._max_megapixels) as pdf:
             yield pdf
-
-
-@contextmanager
-def _memory_limit(more_bytes: int) -> Iterator[None]:
-    """A small PDF can unpack to any size. PDFium ends the process when it is refused memory."""
-    before = resource.getrlimit(resource.RLIMIT_AS)
-    limits = (
-        one for one in (psutil.Process().memory_info().vms + more_bytes, *before) if one != resource.RLIM_INFINITY
-    )
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_AS, (min(limits), before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_AS, before)

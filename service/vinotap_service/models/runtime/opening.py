@@ -5,13 +5,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import version
 from time import monotonic
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 import openvino as ov
 
+from vinotap_service import installation
 from vinotap_service.config.schema import ModelOptions
 from vinotap_service.engine.logprobs import Floats
 from vinotap_service.errors import StartupError, gist
@@ -85,7 +85,7 @@ def open_runner(
     )
     precision = compiler.config.get("INFERENCE_PRECISION_HINT", "f16")  # a GPU's default
     kernels = f"native {compiler.kernels.name}" if compiler.kernels else "openvino"
-    identity = weights_digest(folder, options.cache_dir), folder.config, ov.__version__, version("vinotap")
+    identity = weights_digest(folder, options.cache_dir), folder.config, ov.__version__, installation.version()
     settings = compiler.device, precision, kernels, sorted(options.ov_config.items())
     facts = ModelFacts(
         vocabulary_size=folder.text_config.get("vocab_size", 0),

@@ -1,10 +1,12 @@
 """Opens a Whisper model, and runs it on one window at a time."""
 
+import logging
 from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
+from vinotap_service import installation
 from vinotap_service.config.schema import ModelOptions
 from vinotap_service.engine.logprobs import Floats
 from vinotap_service.errors import StartupError
@@ -24,6 +26,8 @@ from vinotap_service.models.speech.native_decoder import NativeDecoder
 from vinotap_service.models.speech.sample import sample_speech
 from vinotap_service.models.store.folder import ModelFolder
 from vinotap_service.models.store.preparation import Report
+
+log = logging.getLogger(__name__)
 
 _SAMPLE_WORDS = range(1000, 1032)  # tokens of text in every Whisper's vocabulary
 
@@ -72,5 +76,7 @@ def open_whisper(folder: ModelFolder, options: ModelOptions, report: Report) -> 
         and b'"ReadValue"' not in (folder.path / DECODER_GRAPH).read_bytes()
     ):
         raise StartupError(f"{folder.name} was exported without a KV cache; {advice}.")
+    if not installation.has_extra("audio"):
+        log.warning("%s can decode no recording until you install %s", folder.name, installation.advice("audio"))
     build = partial(WhisperRunner, folder)
     return open_runner(folder, options, report, build, "speech", folder.config["max_target_positions"])

@@ -41,6 +41,17 @@ def stored_models(cache_dir: Path) -> list[StoredModel]:
     return models
 
 
+def conversions_of(cache_dir: Path, name: str) -> dict[Path, Origin]:
+    """The entries that were made from a model with this name or path."""
+    path = Path(name).expanduser().resolve()
+    origins = {entry: recorded_origin(entry) for entry in sorted(cache_dir.glob("models/[!.]*/"))}
+    return {at: one for at, one in origins.items() if one and (Path(one.name) == Path(name) or one.folder == str(path))}
+
+
+def describe(conversions: dict[Path, Origin]) -> str:
+    return ", ".join(f"{entry} ({origin.weights})" for entry, origin in conversions.items())
+
+
 def remove(cache_dir: Path, name: str, weights: str | None = None) -> int:
     """Returns the bytes freed. A file that is hard-linked to Hugging Face's cache frees none."""
     models, folder = _entries_by_model(cache_dir), os.path.realpath(os.path.expanduser(name))  # noqa: PTH111

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from vinotap_service import installation
 from vinotap_service.config.schema import ModelOptions
 from vinotap_service.errors import StartupError
 from vinotap_service.models.encoders.modules import read_modules
-from vinotap_service.models.store import room, wholeness
+from vinotap_service.models.store import catalog, room, wholeness
 from vinotap_service.models.store.converter import FAILURE, REFUSAL, STAGE
 from vinotap_service.models.store.folder import ModelFolder
 from vinotap_service.models.store.quantization import wants_gptq
@@ -23,6 +24,19 @@ Report = Callable[[str], None]
 Vet = Callable[[ModelFolder, int], None]  # may refuse a model by its small files and its number of parameters
 
 log = logging.getLogger(__name__)
+
+
+def require_converter(options: ModelOptions) -> None:
+    """Also names what the cache holds of the model, since it may have been pulled with other flags."""
+    if installation.has_extra("convert"):
+        return
+    stored = catalog.describe(catalog.conversions_of(options.cache_dir, options.model))
+    raise StartupError(
+        f"{options.model} has to be converted to {options.weights}, which needs torch; install "
+        f"{installation.advice('convert')}, or run `vinotap pull` with the same flags on a complete install and "
+        f"copy its cache to {options.cache_dir}."
+        + (stored and f" To serve a conversion that is there, give its flags, or its folder as MODEL: {stored}.")
+    )
 
 
 def require_servable(source: ModelFolder, options: ModelOptions) -> None:
@@ -47,11 +61,13 @@ def convert_checkpoint(
     source: ModelFolder, target: Path, options: ModelOptions, report: Report, vet: Vet | None
 ) -> None:
     require_servable(source, options)
+    require_converter(options)
     _require_convertible(source, wholeness.count_parameters(source), options, vet)
     _convert(source, target, options, report)
 
 
 def convert_gguf(file: Path, target: Path, options: ModelOptions, report: Report, vet: Vet | None) -> None:
+    require_converter(options)
     from vinotap_service.models.store.gguf.checkpoint import write_small_files
     from vinotap_service.models.store.gguf.reader import GgufModel
 

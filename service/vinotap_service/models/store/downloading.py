@@ -36,15 +36,16 @@ def download_model(options: ModelOptions, target: Path, report: Report, vet: Vet
     conversion.require_servable(source := ModelFolder(snapshot, options.model, options.trust_remote_code), options)
     commit = snapshot.name  # the branch may move between two downloads
     with suppress(StartupError):  # offline, the hub's cache may have all but these
-        hub.download(repository, commit, LICENSE_FILES)
+        hub.download(repository, options.revision, LICENSE_FILES, commit)
     if source.is_exported:
         room.require_room_to_serve(options, listing.size_of(_IR_WEIGHTS))
-        hub.download(repository, commit, [_IR_WEIGHTS])
+        hub.download(repository, options.revision, [_IR_WEIGHTS], commit)
         wholeness.require_whole_ir(source)
         for file in source.files(*SMALL_FILES, "openvino_*model.*"):
             _link(file, source.place_of(file, target))
         source.save_license(target)
         return note(target / ORIGIN, Origin(options.model, READY_IR, options.revision or "main"))
+    conversion.require_converter(options)
     shards = set(source.read_json("model.safetensors.index.json").get("weight_map", {}).values())
     if shards & listing.sizes.keys() and (absent := sorted(shards - listing.sizes.keys())):
         raise StartupError(f"{repository} lacks {absent[0]}; choose another --revision or another model.")
@@ -53,15 +54,19 @@ def download_model(options: ModelOptions, target: Path, report: Report, vet: Vet
     if size >= _LONG_DOWNLOAD_BYTES:
         conversion.require_exportable(source, report)
     for pattern in CHECKPOINT_FORMATS:
-        hub.download(repository, commit, [pattern])
+        hub.download(repository, options.revision, [pattern], commit)
         if source.files(pattern):
             break
+    else:
+        if has_weights or not listing.sizes:  # when the hub does not answer, the library returns what it has
+            raise StartupError(f"Cannot download the weights of {repository}; check the network.")
     return conversion.convert_checkpoint(source, target, options, report, vet)
 
 
 def _download_gguf(
     repository: str, quant: str, options: ModelOptions, target: Path, report: Report, vet: Vet | None
 ) -> None:
+    conversion.require_converter(options)
     from vinotap_service.models.store.gguf.config import require_architecture
 
     listing = hub.describe(repository, options.revision)
@@ -71,7 +76,7 @@ def _download_gguf(
         require_architecture(options.model, architecture)
     most = sum(listing.sizes[part] for part in parts) * 8 // _FEWEST_BITS
     room.require_room_to_convert(options, min(listing.gguf.get("total", 0), most))
-    snapshot = hub.download(repository, listing.commit, list(map(glob.escape, parts)))
+    snapshot = hub.download(repository, options.revision, list(map(glob.escape, parts)), listing.commit)
     conversion.convert_gguf(snapshot / parts[0], target, options, report, vet)
 
 

@@ -48,16 +48,22 @@ def describe(model: str, revision: str | None) -> Listing:
     return Listing(info.sha, sizes, info.safetensors.total if info.safetensors else 0, info.gguf or {})
 
 
-def download(model: str, revision: str | None, patterns: Sequence[str]) -> Path:
-    """Fetches the files that match into the hub's own cache, and returns their folder."""
+def download(model: str, revision: str | None, patterns: Sequence[str], commit: str | None = None) -> Path:
+    """Fetches the files that match into the hub's own cache, and returns their folder.
+
+    `commit` is where the revision stood earlier. It is asked for only if the revision has moved, since some mirrors
+    list a model by its branch alone.
+    """
     began = time.time()
     folder = _snapshot(model, revision, patterns)
+    if commit not in (None, folder.name):
+        folder = _snapshot(model, revision := commit, patterns)
     names = (str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
     for name in filter_repo_objects(names, allow_patterns=list(patterns), ignore_patterns=_ignored(patterns)):
         # The library trusts whatever its cache holds, and IR in our cache is the same file, by a hard link.
         if (folder / name).stat().st_mtime < began and _is_damaged((folder / name).resolve()):
             log.warning("%s of %s is damaged in Hugging Face's cache, so it is downloaded again", name, model)
-            _snapshot(model, folder.name, [glob.escape(name)], force=True)
+            _snapshot(model, revision, [glob.escape(name)], force=True)
             if _is_damaged((folder / name).resolve()):  # without a network, the library returns what it has
                 raise StartupError(f"{name} of {model} is damaged, and downloading it again failed; check the network.")
     return folder

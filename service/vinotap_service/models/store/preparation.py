@@ -9,7 +9,7 @@ from pathlib import Path
 
 from vinotap_service.config.schema import ModelOptions
 from vinotap_service.errors import StartupError
-from vinotap_service.models.store import checksums, conversion, quantization, room, wholeness
+from vinotap_service.models.store import catalog, checksums, conversion, quantization, room, wholeness
 from vinotap_service.models.store.conversion import Report as Report
 from vinotap_service.models.store.conversion import Vet
 from vinotap_service.models.store.entries import (
@@ -43,6 +43,10 @@ def prepare(
     path, (repository, quant) = Path(options.model).expanduser(), names.split_quant(options.model)
     if path.exists() and options.revision:
         raise StartupError(f"--revision is for hub models, and {options.model} is on this machine; leave it out.")
+    if kept := _kept_conversion(options):
+        if verify:
+            log.warning("%s is not on this machine, so its conversion %s is served", options.model, kept)
+        path = kept
     origin = Origin(options.model, options.weights, folder=str(path.resolve()))
     identity: list[object]
     build: Callable[[Path, ModelOptions, Report, Vet | None], None]
@@ -95,6 +99,7 @@ def prepare(
 def peek_task(options: ModelOptions) -> Task:
     """Reads, or downloads, only the model's small files."""
     path, (repository, quant) = Path(options.model).expanduser(), names.split_quant(options.model)
+    path = _kept_conversion(options) or path
     if path.is_file() or (quant is not None and not path.exists()):  # GGUF
         return Task.GENERATE
     if not path.exists():
@@ -104,6 +109,23 @@ def peek_task(options: ModelOptions) -> Task:
 
         path = hub.download(repository, options.revision, ["config*.json", "modules.json"])
     return task_of(ModelFolder(path, options.model))
+
+
+def _kept_conversion(options: ModelOptions) -> Path | None:
+    """For a folder or a GGUF file that was pulled on another machine, and so is known only by its name."""
+    if options.revision or Path(options.model).expanduser().exists():
+        return None
+    stored = catalog.conversions_of(options.cache_dir, options.model)
+    if not stored or not all(origin.folder for origin in stored.values()):  # a hub model has that name
+        return None
+    kinds = [GPTQ, "int4"] if quantization.wants_gptq(options) else [options.weights]
+    fitting = ([entry for entry, origin in stored.items() if origin.weights == kind] for kind in kinds)
+    if len(entries := next(filter(None, fitting), [])) != 1:
+        raise StartupError(
+            f"{options.model} is not on this machine, and the cache has {len(entries) or 'no'} conversions of it to "
+            f"{options.weights}; give one of these as MODEL: {catalog.describe(stored)}."
+        )
+    return entries[0]
 
 
 def _discard_if_cut_off(entry: Path) -> None:

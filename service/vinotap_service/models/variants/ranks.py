@@ -25,6 +25,7 @@ from vinotap_service.models.runtime.compiler import Compiler, graph_identity
 from vinotap_service.models.runtime.graph import read_graph
 from vinotap_service.models.runtime.runner import PagedRunner
 from vinotap_service.models.runtime.stateful import StatefulSequence
+from vinotap_service.models.store.digest import weights_digest
 from vinotap_service.models.store.entries import build_once, entry_name, is_intact
 from vinotap_service.models.store.folder import ModelFolder
 from vinotap_service.models.store.preparation import Report
@@ -32,6 +33,7 @@ from vinotap_service.models.variants import FULL_RANK, reduction, variant_of
 from vinotap_service.models.verification.sample import EXACT
 
 _GRAPH, _RECORD = "model.xml", "record.json"
+_LAYOUT_VERSION = 1  # raise it when ranks made by older code must not be served
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +57,7 @@ class Ranks:
         self._folder = folder
         self._options = options
         self._path = folder.path / family_of(folder).language_graph
+        self._digest = weights_digest(folder, options.cache_dir)
 
     def missing(self, wanted: list[int], source: str) -> list[int]:
         """With no `source`, a rank from any calibration will do."""
@@ -122,7 +125,11 @@ class Ranks:
             yield from grams
 
     def _entry(self, rank: int) -> Path:
-        return self._options.cache_dir / "ranks" / entry_name(f"{self._folder.name}-{rank}", graph_identity(self._path))
+        """Named by the weights and not by their path or time, so that a copy of the cache keeps its ranks."""
+        ranks, label = self._options.cache_dir / "ranks", f"{self._folder.name}-{rank}"
+        entry = ranks / entry_name(label, self._digest, _LAYOUT_VERSION)
+        released = ranks / entry_name(label, graph_identity(self._path))  # as earlier releases named it
+        return released if released.is_dir() and not entry.is_dir() else entry
 
 
 def _images(prompt: Prompt, runner: PagedRunner) -> list[tuple[int, Floats]]:

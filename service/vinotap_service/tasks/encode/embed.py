@@ -1,6 +1,5 @@
 """Texts to vectors."""
 
-import asyncio
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from vinotap_service.engine.encoding import Text
 from vinotap_service.engine.logprobs import Floats
 from vinotap_service.errors import invalid, require_range
+from vinotap_service.processes.threads import on_thread
 from vinotap_service.tasks.encode.model import EncoderModel
 from vinotap_service.tasks.encode.tokenizer import Prompt
 from vinotap_service.tasks.meter import Meter
@@ -43,7 +43,7 @@ async def embed(request: EmbedRequest, model: EncoderModel, meter: Meter) -> Emb
         require_range("dimensions", request.dimensions, 1, model.card.dimensions)
     prompt, limit = _prompt(request.prompt_name, model), model.card.context_length
     tokenized = await model.tokenize([prompt.text + one for one in request.inputs if isinstance(one, str)], limit)
-    texts, truncated = await asyncio.to_thread(_assemble, request, tokenized, prompt, model)
+    texts, truncated = await on_thread(_assemble, request, tokenized, prompt, model)
     vectors = (await model.encode(texts, meter))[:, : request.dimensions]
     if model.modules.normalize if request.normalize is None else request.normalize:
         vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)

@@ -1,15 +1,18 @@
 """A loaded embedding model or cross-encoder, as its tasks see it."""
 
-import asyncio
 from contextlib import aclosing
+from functools import partial
 
 import numpy as np
 
+from vinotap_service.chat.long_texts import LONG_TEXT, tokenizing_bytes
 from vinotap_service.engine.encoding import EncodeJob, Text
 from vinotap_service.engine.job import BULK
 from vinotap_service.engine.logprobs import Floats
 from vinotap_service.errors import Reason, RequestError
 from vinotap_service.models.encoders.modules import read_modules
+from vinotap_service.processes.helpers import Remote
+from vinotap_service.processes.threads import on_thread
 from vinotap_service.tasks.encode.tokenizer import EncoderTokenizer
 from vinotap_service.tasks.following import follow
 from vinotap_service.tasks.meter import Meter
@@ -24,20 +27,29 @@ class EncoderModel(TaskModel):
         super().__init__(parts)
         self.modules, spec = read_modules(parts.files.folder, parts.settings.options), parts.files.tokenizer
         unknown = spec.special_tokens.get("unk_token")
-        self.tokenizer = EncoderTokenizer(spec.definition, self.modules.lower_case, self.modules.prompts, unknown)
+        build = partial(EncoderTokenizer, spec.definition, self.modules.lower_case, self.modules.prompts, unknown)
+        self.tokenizer = build()
+        self._remote = Remote(parts.helpers.texts, build, tokenizing_bytes(parts.limits.max_text_mb))
+
+    def close(self) -> None:
+        self._remote.close()
 
     async def tokenize(self, texts: list[str], limit: int) -> list[list[int]]:
         """A text that is past `limit` gets one token more than that."""
         tokens: list[list[int]] = []
         for start in range(0, len(texts), _SLICE):
-            tokens += await asyncio.to_thread(self.tokenizer.encode, texts[start : start + _SLICE], limit)
+            some = texts[start : start + _SLICE]
+            if sum(map(len, some)) > 4 * LONG_TEXT:  # a thread cannot be stopped, but has all cores for a batch
+                tokens += await self._remote.call(EncoderTokenizer.encode, some, limit)
+            else:
+                tokens += await on_thread(self.tokenizer.encode, some, limit)
         return tokens
 
     async def encode(self, texts: list[Text], meter: Meter) -> Floats:
         """A row for each text."""
         tokens = sum(map(len, texts))
         priority = BULK if tokens > _BULK_TOKENS else 0
-        job = EncodeJob(texts, priority=priority, request_id=meter.request_id)
+        job = EncodeJob(texts, priority=priority, request_id=meter.request_id, tenant=meter.tenant)
         results = np.empty((len(texts), self.card.dimensions or 1), np.float32)
         async with aclosing(follow(job, self, meter, tokens)) as outputs:
             async for indexes, rows in outputs:

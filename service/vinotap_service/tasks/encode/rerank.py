@@ -1,6 +1,5 @@
 """Ranks documents for a query, with a cross-encoder."""
 
-import asyncio
 import math
 from dataclasses import dataclass
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from vinotap_service.engine.encoding import Text
 from vinotap_service.errors import invalid, require_range
+from vinotap_service.processes.threads import on_thread
 from vinotap_service.tasks.encode.model import EncoderModel
 from vinotap_service.tasks.meter import Meter
 
@@ -49,7 +49,7 @@ async def rerank(request: RerankRequest, model: EncoderModel, meter: Meter) -> R
     query, *documents = await model.tokenize(
         [prompt.text + request.query, *request.documents], model.card.context_length
     )
-    pairs, truncated = await asyncio.to_thread(_pairs, request, prompt.tokens + query, documents, model)
+    pairs, truncated = await on_thread(_pairs, request, prompt.tokens + query, documents, model)
     logits = (await model.encode(pairs, meter))[:, 0].astype(float)
     scores, order = np.exp(-np.logaddexp(0, -logits)), np.argsort(-logits, kind="stable")[: request.top_n].tolist()
     return Ranking([Ranked(one, scores[one], logits[one]) for one in order], truncated, sum(map(len, pairs)))

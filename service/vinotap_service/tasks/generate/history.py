@@ -29,6 +29,7 @@ from vinotap_service.conversations import records, store
 from vinotap_service.conversations.records import Turn
 from vinotap_service.conversations.store import Head, Key, Store
 from vinotap_service.errors import RequestError, invalid
+from vinotap_service.processes.threads import on_thread
 from vinotap_service.resources import MIB
 from vinotap_service.tasks.generate.request import Request
 from vinotap_service.tasks.meter import Meter
@@ -89,7 +90,7 @@ class Conversations:
     @asynccontextmanager
     async def open(self, request: Request, tenant: str) -> AsyncIterator[History]:
         key, turn_id = Key(tenant, request.conversation_id), request.turn_id or uuid.uuid4().hex
-        sent = await asyncio.to_thread(records.write_messages, request.messages)
+        sent = await on_thread(records.write_messages, request.messages)
         fingerprint, size = hashlib.sha256(sent).hexdigest(), len(sent)
         del sent  # this frame lasts as long as the reply
         async with AsyncExitStack() as held:
@@ -103,8 +104,10 @@ class Conversations:
                 )
             if not repeated and known.store_bytes + size > self._limit_mb * MIB:
                 raise store.full(self._limit_mb)
-            turns = [] if repeated else await asyncio.to_thread(lambda: list(map(records.read_turn, known.turns)))
-            system = await asyncio.to_thread(records.read_messages, known.head.system)
+            if not repeated and size > known.disk_room:
+                raise store.disk_full()
+            turns = [] if repeated else await on_thread(lambda: list(map(records.read_turn, known.turns)))
+            system = await on_thread(records.read_messages, known.head.system)
             yield History(key, turn_id, fingerprint, known.head, system, turns, repeated)
 
     async def has_turn(self, request: Request, tenant: str) -> bool:
@@ -121,10 +124,13 @@ class Conversations:
         async def append(usage: Usage) -> None:
             said = Message("assistant", (reply.text,), tool_calls=tuple(reply.calls), reasoning=reply.reasoning)
             facts = reply.finish, asdict(usage), stored.number, stored.dropped_turns
-            turn = await asyncio.to_thread(
-                records.write_turn, Turn(stored.turn_id, history.fingerprint, new, said, *facts)
-            )
-            await self._store.append(history.key, head.version, _next_head(history, stored, new), stored.turn_id, turn)
+            turn = await on_thread(records.write_turn, Turn(stored.turn_id, history.fingerprint, new, said, *facts))
+            next_head = _next_head(history, stored, new)
+            try:
+                await self._store.append(history.key, head.version, next_head, stored.turn_id, turn)
+            except store.InDoubtError as error:  # the caller may not have chosen the id
+                advice = f"Send the turn again with the turn_id {stored.turn_id!r}, and it is stored only once."
+                raise store.InDoubtError(error.why, advice) from error
 
         try:
             async with aclosing(events):

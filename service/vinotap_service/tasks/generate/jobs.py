@@ -63,6 +63,7 @@ def make_jobs(plan: Plan, resolved: Resolved, prepared: Prepared, model: ServedM
             decoding=lookahead,
             variant=resolved.adapter or variant_of(plan.rank),
             request_id=resolved.caller.request_id,
+            tenant=resolved.caller.tenant,
             queue_by=min(budget.queue_by, budget.due or math.inf),
             due=budget.due,
             expected_tokens=max_tokens if output.ignore_eos else min(max_tokens, typical),

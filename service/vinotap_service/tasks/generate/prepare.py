@@ -1,8 +1,6 @@
 """The second stage: reads documents, renders and tokenizes the prompts, cuts images, and writes the grammar."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from vinotap_service.chat.grammar import CallRule, OutputFormat
@@ -42,7 +40,7 @@ class Prepared:
 
 
 async def prepare(resolved: Resolved, model: ServedModel) -> Prepared:
-    output, processor = resolved.request.output, model.processor
+    output, processor, waiting_for = resolved.request.output, model.processor, resolved.request.budget.waiting_for
     calls, grammar = _call_rule(resolved, processor), ""
     if calls or output.format:
         if output.ignore_eos:
@@ -51,11 +49,12 @@ async def prepare(resolved: Resolved, model: ServedModel) -> Prepared:
             raise invalid(
                 "stop_token_ids", "can hold only the model's own end tokens beside a format or enforced tools"
             )
-        grammar = await processor.grammar(_output_rule(resolved, processor), calls)
+        async with waiting_for("its grammar to be compiled"):
+            grammar = await processor.grammar(_output_rule(resolved, processor), calls)
     try:
-        prediction = (
-            await processor.plain_tokens(output.prediction, model.card.context_length) if output.prediction else []
-        )
+        async with waiting_for("its prediction to be tokenized"):
+            limit = model.card.context_length
+            prediction = await processor.plain_tokens(output.prediction, limit) if output.prediction else []
     except TooManyTokensError as error:
         raise invalid("prediction", f"has {error.amount} tokens, which no reply in this context can") from None
     is_json = bool(output.format and output.format.kind == "json_schema")
@@ -67,13 +66,14 @@ async def prepare(resolved: Resolved, model: ServedModel) -> Prepared:
         if resolved.messages:
             prepared = await _with_documents(prepared, resolved, model, room)
             _require_usable(prepared.prompts[0], field, model)
-        for raw in resolved.request.prompts:
-            field = raw.field
-            if suffix := resolved.request.suffix:
-                prompt = await asyncio.to_thread(processor.infill_prompt, raw.content, suffix, room)
-            else:
-                prompt = await processor.raw_prompt(raw.content, room)
-            prepared.prompts.append(_require_usable(prompt, field, model))
+        async with waiting_for("its prompts to be tokenized"):
+            for raw in resolved.request.prompts:
+                field = raw.field
+                if suffix := resolved.request.suffix:
+                    prompt = await processor.infill_prompt(raw.content, suffix, room)
+                else:
+                    prompt = await processor.raw_prompt(raw.content, room)
+                prepared.prompts.append(_require_usable(prompt, field, model))
     except TooManyTokensError as error:
         # LangChain and LiteLLM recognise an overflow by these opening words.
         message = (
@@ -105,7 +105,7 @@ async def _with_documents(prepared: Prepared, resolved: Resolved, model: ServedM
     read, warnings = await with_documents_read(resolved, model)
     whole = read.history.chat(read.messages, len(read.history.turns)) if read.history else read.messages
     renders = any(picture.page for picture in Chat(whole).pictures)
-    async with read.request.budget.waiting_for("its pages to be rendered") if renders else nullcontext():
+    async with read.request.budget.waiting_for("its pages to be rendered" if renders else "its chat to be prepared"):
         prepared = await _with_chat_that_fits(prepared, read, model, room)
     return replace(prepared, warnings=warnings + prepared.warnings)
 

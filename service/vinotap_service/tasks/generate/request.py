@@ -165,6 +165,7 @@ class Request:
     turn_id: str = ""
     suffix: str = ""
     truncate: bool = False
+    is_streamed: bool = True
 
     @property
     def begun(self) -> Message | None:
@@ -185,7 +186,7 @@ class Request:
         self.output.check(max_n)
         if self.output.echo and self.messages:
             raise invalid("echo", "works with a raw prompt only")
-        for bias in self.logit_bias.values():
+        for bias in (one for one in self.logit_bias.values() if not -100 <= one <= 100):
             require_range("logit_bias", bias, -100, 100)
         if not isinstance(self.templating.demanded_thinking, bool | None):
             raise invalid("chat_template_kwargs", "must have true or false for enable_thinking")

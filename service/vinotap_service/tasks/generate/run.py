@@ -39,7 +39,7 @@ async def run(
             if isinstance(event, Done):
                 if stopped and accepted.choices == 1:
                     model.answer_lengths.append(event.usage.completion_tokens - event.usage.reasoning_tokens)
-                held = _held(request.budget, event, accepted.choices, processor.cut_short)
+                held = _held(request.budget, event, accepted.choices)
                 event = replace(event, spending=Spending(plan.rank, plan.given_up, held, processor.cut_short))
             yield event
 
@@ -58,12 +58,11 @@ def _warnings_about(lookahead: LookaheadParams | None) -> tuple[str, ...]:
     return (f"future_entropy reaches an alpha of {min(peak, 1):g}, where text tends to fall apart.",) if is_wild else ()
 
 
-def _held(budget: Budget, done: Done, choices: int, cut_short: bool) -> bool | None:
-    """A deadline holds if the reply is in time and not empty; a latency target, if the tokens meet it on average."""
+def _held(budget: Budget, done: Done, choices: int) -> bool | None:
+    """A deadline holds if the reply is in time; a latency target, if the tokens meet it on average."""
     verdicts = []
     if budget.deadline_ms:
-        in_time = time.monotonic() <= budget.arrived + budget.deadline_ms / 1000
-        verdicts.append(in_time and (done.usage.completion_tokens > 0 or not cut_short))
+        verdicts.append(time.monotonic() <= budget.arrived + budget.deadline_ms / 1000)
     if budget.sla_latency_ms and done.timing.tokens_per_second:
         verdicts.append(1000 * choices / done.timing.tokens_per_second <= budget.sla_latency_ms)
     return all(verdicts) if budget.deadline_ms or budget.sla_latency_ms else None

@@ -7,6 +7,7 @@ from vinotap_service.chat.reply.events import Event
 from vinotap_service.tasks.generate.fit import fit
 from vinotap_service.tasks.generate.history import Conversations, replay
 from vinotap_service.tasks.generate.prepare import prepare
+from vinotap_service.tasks.generate.reply_size import require_room_for_reply
 from vinotap_service.tasks.generate.request import Request
 from vinotap_service.tasks.generate.resolve import resolve
 from vinotap_service.tasks.generate.run import accept, run
@@ -27,6 +28,8 @@ async def generate(
             return
         prepared = await prepare(resolved, model)
         fitted = await fit(resolved, prepared, model)
+        if not request.is_streamed:
+            require_room_for_reply(request, fitted.jobs, model.limits.max_reply_mb)
         events = run(resolved, prepared, fitted, model, meter)
         if history:
             events = conversations.record(events, history, resolved.messages, prepared.kept_turns, meter)

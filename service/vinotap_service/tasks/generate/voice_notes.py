@@ -1,6 +1,5 @@
 """Transcribes the recordings in a chat, and remembers the transcripts, since most clients send the history again."""
 
-import asyncio
 import hashlib
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing
@@ -12,6 +11,7 @@ from cachetools import LRUCache
 from vinotap_service.chat.messages import Recording, parts_of
 from vinotap_service.errors import Reason, RequestError
 from vinotap_service.media.fetching import Fetcher
+from vinotap_service.processes.threads import on_thread
 from vinotap_service.resources import MIB
 from vinotap_service.tasks.generate.request import Request
 from vinotap_service.tasks.model import Caller
@@ -43,6 +43,7 @@ class VoiceNotes:
             for recording in parts_of(request.messages, Recording):
                 if not (transcript := self._cache.get(await _key_of(recording, caller))):
                     model = model or await _enter(held, lease, recording.field)
+                    caller.is_admitted = True
                     transcript = await self._transcribe(recording, model, caller)
                 warnings = tuple(one.replace(transcript.field, recording.field) for one in transcript.warnings)
                 heard.append(replace(recording, transcript=transcript.text, warnings=warnings))
@@ -88,5 +89,5 @@ async def _key_of(recording: Recording, caller: Caller) -> object:
     """None for an http(s) URL, whose content may change."""
     if isinstance(source := recording.source, str) and source[:5].lower() != "data:":
         return None
-    digest = await asyncio.to_thread(lambda: hashlib.sha256(source.encode() if isinstance(source, str) else source))
+    digest = await on_thread(lambda: hashlib.sha256(source.encode() if isinstance(source, str) else source))
     return digest.digest(), recording.language, caller.tenant

@@ -18,6 +18,7 @@ class SpeechMeter(Meter):
             self._metrics.first_token.labels(self._model).observe(self._first_token_at - self._arrived)
         self.completion_tokens += tokens
         self._generated.inc(tokens)
+        self._account.spend(generated_tokens=tokens)
         self._metrics.audio_seconds.labels(self._model).inc(seconds)
 
     def timing(self) -> Timing:

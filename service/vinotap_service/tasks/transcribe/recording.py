@@ -18,7 +18,7 @@ class Recording:
         self.position = 0  # of the next sample
         self.warnings: tuple[str, ...] = ()  # known once it has been read to its end
         self._held = NO_SAMPLES
-        self._reader = Remote(helpers, partial(AudioReader, data, field, max_minutes))
+        self._reader = Remote(helpers, partial(AudioReader, data, field, max_minutes), has_input=True)
         self._next: asyncio.Task[Piece] | None = asyncio.create_task(self._read(0))
 
     async def peek(self, count: int) -> Samples:

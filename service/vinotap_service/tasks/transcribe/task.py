@@ -135,6 +135,7 @@ class _Listener:
             request.temperature,
             priority=request.priority if self._windows > 1 else 0,
             request_id=self._caller.request_id,
+            tenant=self._caller.tenant,
         )
         async with aclosing(follow(job, self._model, self._meter, len(self._prompt))) as outputs:
             heard: Heard = await anext(outputs)

@@ -82,6 +82,8 @@ class GgufModel:
         kinds = {code: self._kind(code) for code in {code for _, _, code, _ in listed}}
         for name, shape, code, offset in listed:
             self.tensors[name] = tensor = Tensor(file, start + offset, shape[::-1], kinds[code])
+            if not (shape and all(shape)) or shape[0] % gguf.GGML_QUANT_SIZES[tensor.kind][0]:
+                raise ValueError("an empty tensor, or rows that are not whole blocks")
             if tensor.offset + tensor.size_bytes > cursor.size:
                 raise EOFError
         self.metadata = metadata | self.metadata
