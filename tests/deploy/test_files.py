@@ -1,9 +1,11 @@
 """What can be checked without Docker or Kubernetes."""
 
 import json
+import shutil
 import subprocess
 import sys
 import tomllib
+import zipfile
 
 import kubernetes_validate
 import yaml
@@ -38,3 +40,27 @@ def test_the_dockerfile_parses_and_copies_what_exists():
     assert [path for path in copied if not (ROOT / path).exists()] == []
     wheel = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
     assert all(package.startswith(tuple(copied)) for package in wheel["packages"])
+
+
+def test_each_image_copies_enough_to_build_its_distribution(tmp_path):
+    _, steps = json.loads(subprocess.check_output([sys.executable, "-c", PARSE], cwd=ROOT / "deploy"))
+    stages, wheels = [], {}
+    for step in steps:
+        *sources, target = step["value"]
+        if step["cmd"] == "FROM":
+            stages.append(image := tmp_path / target)
+            if (tmp_path / sources[0]).exists():
+                shutil.copytree(tmp_path / sources[0], image)
+        elif step["cmd"] == "COPY":
+            for source in sources:
+                (folder := image / target.lstrip("/")).mkdir(parents=True, exist_ok=True)
+                subprocess.run(["cp", "-r", f"{ROOT / source}{'/.' * (ROOT / source).is_dir()}", folder], check=True)
+        elif step["cmd"] == "RUN" and target.startswith("pip install"):
+            build = f"{sys.executable} -m pip wheel --no-index --no-deps --no-build-isolation"
+            command = target.replace("/source", "./source").replace("pip install", build)
+            subprocess.run(command, shell=True, cwd=image, check=True)
+            [wheel] = image.glob("*.whl")
+            files = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+            wheels[wheel.name.partition("-")[0]] = image.name, files
+    assert wheels["vinotap"][0] == stages[-1].name  # the default
+    assert wheels["vinotap_runtime"] == ("light", wheels["vinotap"][1])

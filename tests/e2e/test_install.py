@@ -6,14 +6,19 @@ import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support.api import HttpApi, picture, user
+from tests.support.models import VISION_MODEL, checkpoint
 from tests.support.needs import ROOT
-from tests.support.pictures import NUMBER_QUESTION, number_png
-from tests.support.servers import Server, run_vinotap
+from tests.support.pictures import NUMBER_QUESTION, draw_text, encode, number_png
+from tests.support.servers import CACHE_DIR, Server, environment, run_vinotap
+from tests.support.tiny import checkpoint_of
+from vinotap_service.config.schema import ModelOptions
 from vinotap_service.models.runtime.kernels.build import best_instruction_set
+from vinotap_service.models.store.preparation import prepare
 
 # Runs at the start of every Python process. It notes, and prevents, any attempt to reach past loopback.
 WATCHDOG = """
@@ -32,6 +37,31 @@ def watch(event, arguments):
         raise OSError("blocked by the test")
 
 sys.addaudithook(watch)
+"""
+# Prints each module that cannot be imported.
+IMPORT_ALL = """
+import pkgutil, vinotap, vinotap_gateway, vinotap_service
+
+for package in vinotap, vinotap_gateway, vinotap_service:
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        try:
+            if not module.name.endswith("__main__"):
+                __import__(module.name)
+        except ImportError as error:
+            print(error.name, module.name)
+"""
+# Prints a checksum of each tile of one picture, for each model and detail.
+CUT = """
+import pathlib, sys, zlib
+from PIL import Image
+from vinotap_service.models.families import new_tiler
+from vinotap_service.models.store.folder import ModelFolder
+
+image = Image.effect_mandelbrot((901, 333), (-2, -1, 1, 1), 50).convert("RGB")
+for path in sys.argv[1:]:
+    tiler = new_tiler(ModelFolder(pathlib.Path(path), ""))
+    for layout in (tiler.lay_out(image, detail) for detail in ("low", "auto", "high")):
+        print(repr(layout.text), [(zlib.crc32(pixels.tobytes()), tokens) for pixels, tokens in layout.tiles])
 """
 
 
@@ -100,6 +130,69 @@ def test_an_installed_vinotap_serves_offline_without_torch(source, repository, w
             )
             assert server.log.count("there is no C++ compiler") == (kernels == "auto")
             assert ("openvino kernels" if kernels == "auto" else ", native avx") in server.log
+
+
+@pytest.fixture(scope="module")
+def light(repository, tmp_path_factory):
+    """The light distribution as pip installs its wheel, and a copy of the default model's part of the cache."""
+    folder = tmp_path_factory.mktemp("light")
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, repository / "runtime")
+    run(sys.executable, "-m", "venv", folder / "venv")
+    python = (folder / "venv/bin/python", "-I")
+    run(*python, "-m", "pip", "install", "-c", ROOT / "constraints.txt", *folder.glob("*.whl"))
+    entry = prepare(ModelOptions(VISION_MODEL, CACHE_DIR)).path
+    shutil.copytree(entry, folder / "cache/models" / entry.name, copy_function=shutil.copyfile)
+    yield SimpleNamespace(python=python, venv=folder / "venv", cache=folder / "cache")
+    shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
+def test_the_light_install_is_small_and_reads_a_picture(source, light, repository, watched, vision_server, tmp_path):
+    if source == "git":  # the dependencies are the same, and take most of a minute
+        run(*light.python, "-m", "pip", "uninstall", "-y", "vinotap-runtime")
+        run(*light.python, "-m", "pip", "install", f"git+file://{repository}#subdirectory=runtime")
+    [packages] = light.venv.glob("lib/*/site-packages")
+    assert any(packages.glob("transformers/__pycache__/*.pyc"))
+    assert sum(path.lstat().st_blocks * 512 for path in packages.rglob("*")) < 700e6
+    assert not [*packages.glob("torch*"), *packages.rglob("libx26[45]*")]
+
+    question = [user(picture(number_png(906)), NUMBER_QUESTION)]
+    options = {"executable": light.venv / "bin/vinotap", "cwd": tmp_path, **watched}
+    # Choosing the kernels would double the time, and the test above builds them from installed files.
+    with Server("--cache-dir", light.cache, "--kernels", "openvino", **options) as server:
+        own, complete = (HttpApi(one).ask(question) for one in (server.ready(), vision_server))
+        assert "906" in own.text
+        assert (own.text, own.prompt_tokens) == (complete.text, complete.prompt_tokens)
+        refusal = HttpApi(server).refusal([user(picture(encode(draw_text(906), "HEIF")))])
+        assert (refusal.status, "pip install 'pillow-heif" in refusal.message) == (400, True)
+        server.assert_serving()
+
+
+@pytest.mark.slow
+def test_the_light_install_says_what_needs_the_converter(light, tiny_checkpoint, tiny_export, tmp_path):
+    variables = environment(VINOTAP_CACHE_DIR=tmp_path, PYTHONPATH=None)
+    for arguments in [tiny_checkpoint], [tiny_export, "--engine", "optimum"]:
+        command = [light.venv / "bin/vinotap", "pull", *arguments, "--log-level", "warning"]
+        result = subprocess.run(command, env=variables, capture_output=True, text=True)
+        assert (result.returncode, len(result.stderr.splitlines())) == (1, 1), result.stderr
+        assert "needs torch; install the extra `convert` of vinotap-runtime (pip install 'accel" in result.stderr
+
+
+@pytest.mark.slow
+def test_the_light_install_lacks_nothing_that_serving_imports(light):
+    failures = [line.split() for line in run(*light.python, "-c", IMPORT_ALL).splitlines()]
+    expected = {"gguf": "vinotap_service.models.store.gguf.", "ray": "vinotap_service.cli.cluster"}
+    assert {lacking for lacking, _ in failures} == expected.keys()
+    assert all(module.startswith(expected[lacking]) for lacking, module in failures)
+
+
+@pytest.mark.slow
+def test_pictures_are_cut_alike_with_and_without_torch(light):
+    folders = [checkpoint(VISION_MODEL), *map(checkpoint_of, ("gemma3", "gemma4", "qwen2_5_vl", "qwen3_vl"))]
+    without = run(*light.python, "-c", CUT, *folders)
+    assert len(without.splitlines()) == 3 * len(folders)
+    assert without == run(sys.executable, "-c", f"import torch, torchvision\n{CUT}", *folders)
 
 
 @pytest.mark.slow
