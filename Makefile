@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# vinotap alone, and vinotap with the development tools.
+RUNNABLE := .venv/.runnable
 INSTALLED := .venv/.installed
 NODE_MODULES := clients/node/node_modules/.package-lock.json
 STUBS ?= clients/python
@@ -15,10 +17,10 @@ CONFIGURE_LLAMA_CPP = cmake -S $(PEERS)/vendor/llama.cpp -B $(@D) -DCMAKE_BUILD_
 # Many container images set this. pip compiles nothing here, so each process would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test check quick-tests lint format docs stubs bench peers soak test-tools setup
+.PHONY: run test check quick-tests lint format docs stubs bench peers soak fuzz test-tools setup
 
 # make run ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --http-port 9000"
-run: $(INSTALLED)
+run: $(RUNNABLE)
 	$(BIN)/vinotap serve $(ARGS)
 
 test: $(INSTALLED) test-tools
@@ -38,6 +40,12 @@ peers: $(PEERS)/native/.built $(PEERS)/avx2/.built .tools/task-peers/.installed
 
 soak: $(INSTALLED)
 	$(BIN)/python -m tests.benchmarks.soak $(ARGS)
+
+# The fuzz tests with many more cases, from a new seed. make fuzz FUZZ_SEED=7 repeats a run.
+FUZZ_SEED ?= $(shell date +%s)
+FUZZ_SCALE ?= 20
+fuzz: $(INSTALLED)
+	FUZZ_SEED=$(FUZZ_SEED) FUZZ_SCALE=$(FUZZ_SCALE) $(PYTEST) --timeout 0 tests/fuzz $(ARGS)
 
 lint: $(INSTALLED) .tools/buf-$(BUF_VERSION)
 	$(BIN)/ruff check
@@ -67,14 +75,15 @@ stubs: $(INSTALLED)
 setup: $(INSTALLED) test-tools .tools/buf-$(BUF_VERSION)
 
 # Tests skip without the programs that they need, except under CI.
-# Chromium, HAProxy and espeak-ng come from the system.
+# Chromium, HAProxy, Prometheus, systemd and espeak-ng come from the system.
 test-tools: $(NEWER_OPENVINO) $(if $(shell command -v npm),$(NODE_MODULES)) $(if $(shell command -v micromamba),$(CONDA_TOOLS))
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(INSTALLED): EXTRAS := [dev]
+$(RUNNABLE) $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "vinotap needs Python 3.11 or later: set PYTHON.")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --no-compile -c constraints.txt -e '.[dev]'
-	touch $@
+	$(BIN)/pip install --no-compile -c constraints.txt -e '.$(EXTRAS)'
+	touch $(RUNNABLE) $@
 
 $(NEWER_OPENVINO): | $(INSTALLED)
 	$(BIN)/pip install --no-compile --no-deps --target $@ openvino==2026.5.1
