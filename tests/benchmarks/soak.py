@@ -1,66 +1,61 @@
-"""Short generations at ten times --max-requests, with disconnects and bad input: `make soak`. It ends by itself."""
+"""Ten times as many callers as places, on every task and dialect, with disconnects and bad input: `make soak`."""
 
 import argparse
 import asyncio
 import random
+import signal
 import sys
 from collections import Counter
 
-from tests.benchmarks.load import ask, random_tokens
-from tests.support.api import picture, user
-from tests.support.models import TEXT_MODEL
+from tests.benchmarks import traffic
 from tests.support.servers import Server
 
 MAX_REQUESTS, LONGEST_SECONDS = 32, 1800
-BAD = [
-    {"prompt": 5},
-    {"prompt": [10**9]},
-    {"messages": []},
-    {"prompt": "a", "top_p": 7},
-    {"messages": [user(picture(b"x"))]},
-]
+TENANTS = "a", "b", "c"
+GOOD = {"completed", "left", 400, 429}
 
 
-def good():
-    extras = [
-        {},
-        {"temperature": 1, "top_p": 0.9},
-        {"n": 2},
-        {"future_entropy": {"candidates": 2}},
-        {"guided_regex": "[a-z ]+"},
-    ]
-    if random.random() < 0.1:
-        return {"messages": [user("Hi")], "conversation_id": str(random.random()), "max_tokens": 3}
-    return {"prompt": random_tokens(random.choice([4, 4, 4, 40])), "max_tokens": 3, **random.choice(extras)}
-
-
-async def run(server, outcomes, until):
-    async def caller():
-        while outcomes["completed"] < until:
+async def run(server, outcomes, completed, until):
+    async def caller(callers):
+        while completed.total() < until:
             luck = random.random()
-            try:
-                async with asyncio.timeout(random.uniform(0, 0.3) if luck < 0.1 else 120):
-                    reply = await ask(server, **(random.choice(BAD) if luck > 0.9 else good()))
-            except TimeoutError:
-                outcomes["left" if luck < 0.1 else "hung"] += 1
-                continue
-            outcomes[("completed" if "usage" in reply.last else "broken") if reply.status == 200 else reply.status] += 1
-            if reply.status == 429:
-                await asyncio.sleep(random.uniform(1, 3))
+            [kind] = [callers.bad] if luck > 0.9 else random.choices(list(traffic.KINDS), traffic.KINDS.values())
+            outcome = 429
+            while outcome == 429:  # the same kind again, or those that take a place for longest would be rare
+                try:
+                    async with asyncio.timeout(random.uniform(0, 0.3) if luck < 0.1 else 120):
+                        outcome = await (kind() if luck > 0.9 else kind(callers))
+                except TimeoutError:
+                    outcome = "left" if luck < 0.1 else f"{kind.__name__} hung"
+                is_expected = outcome in GOOD and (outcome == 400) <= (luck > 0.9) <= (outcome != "completed")
+                outcomes[outcome if is_expected else f"{kind.__name__}: {outcome}"] += 1
+                if outcome == "completed":
+                    completed[kind.__name__] += 1
+                await asyncio.sleep(random.uniform(1, 3) if outcome == 429 else 0)
 
-    async with asyncio.timeout(LONGEST_SECONDS):
-        await asyncio.gather(*(caller() for _ in range(10 * MAX_REQUESTS)))
+    async with asyncio.timeout(LONGEST_SECONDS), traffic.callers_of(server, TENANTS) as tenants:
+        await asyncio.gather(*(caller(tenants[index % len(tenants)]) for index in range(10 * MAX_REQUESTS)))
 
 
 parser = argparse.ArgumentParser("make soak", description=__doc__)
 parser.add_argument("--completed", type=int, default=5000)
-wanted, outcomes, memory = parser.parse_args().completed, Counter(), []
-# The cache is small enough to fill while warming up.
-with Server(TEXT_MODEL, "--max-requests", MAX_REQUESTS, "--kv-cache-mb", 64, "--log-level", "warning") as server:
+wanted, outcomes, completed, memory = parser.parse_args().completed, Counter(), Counter(), []
+signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped too
+# The caches are small enough to fill while warming up.
+flags = "--max-requests", MAX_REQUESTS, "--kv-cache-mb", 64, "--image-cache-mb", 4, "--log-level", "warning"
+keys = [word for tenant in TENANTS for word in ("--api-key", f"{tenant}:{tenant}")]
+with Server(*traffic.MODELS, *flags, *keys, key=TENANTS[0]) as server:
     for until in (wanted // 5, wanted // 5 + wanted):
-        asyncio.run(run(server.ready(), outcomes, until))
+        try:
+            asyncio.run(run(server.ready(), outcomes, completed, until))
+        finally:
+            print(dict(outcomes), dict(completed), sep="\n", flush=True)
         server.assert_serving()  # which also waits for every block to be free
-        each = {process.cmdline()[-1]: process.memory_info().rss // 10**6 for process in server.processes()[1:]}
-        memory.append(sum(process.memory_info().rss for process in server.processes()) / 1e6)
-        print(f"{dict(outcomes)}; no block is held; {memory[-1]:.0f} MB, of which {each}", flush=True)
-sys.exit(bool(outcomes.keys() - {"completed", "left", 400, 429}) or memory[1] > 1.05 * memory[0])
+        # Helpers come and go, and each has a limit of its own.
+        each = [(one.cmdline()[-1], one.memory_info().rss // 10**6) for one in server.lasting_processes()]
+        memory.append(sum(size for _, size in each))
+        print(f"No block is held; {memory[-1]} MB, of which {each}", flush=True)
+    failures = server.metric("errors_total") + server.metric("model_failures_total")
+sys.exit(
+    bool(outcomes.keys() - GOOD or failures or len(completed) < len(traffic.KINDS)) or memory[1] > 1.05 * memory[0]
+)
