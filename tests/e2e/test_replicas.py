@@ -168,7 +168,8 @@ def test_through_haproxy(pair, pids):
     command = [program("haproxy"), "-db", "-f", ROOT / "deploy/haproxy.cfg"]
     with subprocess.Popen(command, env=environment(**variables)) as proxy, vinotap.Client(address) as client:
         try:
-            assert_a_proxy_serves(client)
+            with vinotap.Client(pair.targets) as direct:
+                assert_a_proxy_serves(client, direct.replicas())
         finally:
             proxy.kill()
 
