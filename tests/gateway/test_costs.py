@@ -116,11 +116,16 @@ def test_honest_sizes_pass(rig):
 def test_one_tenants_bodies_leave_room_for_anothers(rig):
     rig.serve("a")
     http, padded = rig.gateway(keys=["ann", "bob"], max_buffered_mb=4), {"messages": [HI], "x": " " * 2**20}
-    with dial(http.base_url.port) as unfinished:
-        unfinished.sendall(head(CHAT, "ann", 2**22) + b" " * (2**22 - 1))
-        refused = wait_for(lambda: (one := http.post(CHAT, json=padded, headers=ANN)).status_code == 429 and one, 5)
-        assert "--max-buffered-mb" in refused.text
-        assert http.post(CHAT, json=padded, headers=BOB).status_code == 200
+
+    def refusal_beside_an_unfinished_body():
+        """If ann's second body overtakes her first, the first is refused instead, and no room stays taken."""
+        with dial(http.base_url.port) as unfinished:
+            unfinished.sendall(head(CHAT, "ann", 2**22) + b" " * (2**22 - 1))
+            refused = http.post(CHAT, json=padded, headers=ANN)
+            assert http.post(CHAT, json=padded, headers=BOB).status_code == 200
+            return refused.status_code == 429 and refused
+
+    assert "--max-buffered-mb" in wait_for(refusal_beside_an_unfinished_body, 5).text
 
 
 def test_every_reply_that_could_be_streamed_is_bounded(rig, monkeypatch):
