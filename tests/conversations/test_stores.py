@@ -84,6 +84,34 @@ def test_of_two_writers_only_one_wins_also_after_a_deletion(place):
     assert ours.read(KEY, None).turns == [b"theirs"]
 
 
+def test_a_turn_replaces_those_from_its_number_on_and_gets_their_room(place):
+    store = place.open()
+    for data in (b"one", bytes(700_000), b"three"):
+        store.add(KEY, data)
+    head = store.read(KEY, None).head
+    store.append(KEY, head.version, head._replace(version="x", turns=2), "new", bytes(600_000))
+    assert store.read(KEY, None).turns == [b"one", bytes(600_000)]
+    assert [bool(store.read(KEY, name).repeated) for name in ("t1", "t2", "t3", "new")] == [True, False, False, True]
+    too_large = "x", head._replace(version="y", turns=2), "large", bytes(1_100_000)
+    assert reason_of(store.append, KEY, *too_large) is Reason.STORE_FULL
+    assert store.sweep() == Totals(1, 0, 600_003)
+    store.delete(KEY)
+    assert store.sweep() == Totals(0, 0, 0)
+
+
+def test_a_new_title_outlasts_a_turn_that_was_being_made_and_moves_no_expiry(place):
+    store = place.open()
+    assert not store.rename(KEY, "Nothing")
+    store.add(KEY, age=50)
+    head = store.read(KEY, None).head
+    assert store.rename(KEY, "Mine \U0001f422")
+    assert store.read(KEY, None).head == head._replace(title="Mine \U0001f422")
+    store.append(KEY, head.version, head._replace(version="x", turns=2, title="Stale"), "t2", b"two")
+    assert [one.title for one in store.page("ann", "", 9)] == ["Mine \U0001f422"]
+    store.add(old := Key("ann", "old"), age=200)
+    assert not store.rename(old, "Expired")
+
+
 def test_tenants_and_pages(place):
     store = place.open()
     for key in [Key("a", "b:c"), Key("a:b", "c"), *(Key("a", name) for name in "zyx")]:

@@ -22,6 +22,7 @@ from vinotap.v1.generation_pb2 import (
     OutputFormat,
     Prompt,
     ReasoningEffort,
+    Revision,
     TokenIds,
     TokenizeRequest,
     ToolChoice,
@@ -92,6 +93,8 @@ class Options(ChatOptions, total=False):
     output_format: OutputFormat | Mapping[str, Any]
     conversation_id: str
     turn_id: str
+    revision: Revision | Mapping[str, Any]
+    clear_system_prompt: bool
     future_entropy: FutureEntropy | Mapping[str, Any]
     budget: Budget | Mapping[str, Any]
     keep_alive_seconds: float | None

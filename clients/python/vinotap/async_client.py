@@ -120,6 +120,10 @@ class AsyncClient(_calls.Connection):
         reply: conversation_pb2.ListConversationsResponse = await self._call("ListConversations", request, timeout)
         return reply
 
+    async def rename_conversation(self, conversation_id: str, title: str, *, timeout: float | None = None) -> None:
+        request = conversation_pb2.RenameConversationRequest(conversation_id=conversation_id, title=title)
+        await self._call("RenameConversation", request, timeout)
+
     async def delete_conversation(self, conversation_id: str, *, timeout: float | None = None) -> bool:
         request = conversation_pb2.DeleteConversationRequest(conversation_id=conversation_id)
         return bool((await self._call("DeleteConversation", request, timeout)).deleted)

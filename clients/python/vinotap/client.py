@@ -132,6 +132,10 @@ class Client(_calls.Connection):
         reply: conversation_pb2.ListConversationsResponse = self._call("ListConversations", request, timeout)
         return reply
 
+    def rename_conversation(self, conversation_id: str, title: str, *, timeout: float | None = None) -> None:
+        request = conversation_pb2.RenameConversationRequest(conversation_id=conversation_id, title=title)
+        self._call("RenameConversation", request, timeout)
+
     def delete_conversation(self, conversation_id: str, *, timeout: float | None = None) -> bool:
         request = conversation_pb2.DeleteConversationRequest(conversation_id=conversation_id)
         return bool((self._call("DeleteConversation", request, timeout)).deleted)

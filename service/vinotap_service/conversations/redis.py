@@ -50,6 +50,9 @@ class RedisStore:
         if outcome != b"ok":
             raise store.conflict() if outcome == b"conflict" else store.full(limit)
 
+    async def rename(self, key: Key, title: str) -> bool:
+        return bool(await self._write("rename", key, title))
+
     async def delete(self, key: Key) -> bool:
         return bool(await self._write("delete", key))
 

@@ -56,18 +56,23 @@ class SqliteStore:
     async def append(self, key: Key, expected_version: str, head: Head, turn_id: str, turn: bytes) -> None:
         def work(db: sqlite3.Connection) -> None:
             self._expire(db)
-            if self._head(db, key).version != expected_version:
+            if (old := self._head(db, key)).version != expected_version:
                 raise store.conflict()
+            db.execute("DELETE FROM turns WHERE tenant = ? AND conversation = ? AND number >= ?", (*key, head.turns))
             if len(turn) > self._room(db):
                 raise store.full(self._options.store_mb)
             sqlite_responses.evict(db, self._room(db) - len(turn))
             # Not REPLACE, which would delete the turns with the old row.
             values = f"({', '.join('?' * (1 + len(head)))})"
             upsert = f"INSERT INTO conversations VALUES {values} ON CONFLICT DO UPDATE SET (tenant, {_HEAD}) = {values}"
-            db.execute(upsert, (key.tenant, *head) * 2)
+            db.execute(upsert, (key.tenant, *head._replace(title=old.title or head.title)) * 2)
             db.execute("INSERT INTO turns VALUES (?, ?, ?, ?, ?)", (*key, head.turns, turn_id, turn))
 
         await self._file.add(work, len(turn) + len(head.system))
+
+    async def rename(self, key: Key, title: str) -> bool:
+        query = "UPDATE conversations SET title = ? WHERE tenant = ? AND id = ? AND active_at > ?"
+        return await self._file.add(lambda db: db.execute(query, (title, *key, self._cutoff())).rowcount > 0, 0)
 
     async def delete(self, key: Key) -> bool:
         def work(db: sqlite3.Connection) -> bool:

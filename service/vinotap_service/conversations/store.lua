@@ -41,20 +41,42 @@ function commands.read(turn_id)
   return {total('size_bytes'), head, turns, repeated and redis.call('HGET', key, 'turn:' .. repeated)}
 end
 
+-- The fields that hold the turns from number `first` on, and the size of those turns.
+local function turns_from(first)
+  local fields, size = {}, 0
+  for _, name in ipairs(redis.call('HKEYS', key)) do
+    local number = name:sub(1, 3) == 'id:' and redis.call('HGET', key, name)
+    if number and tonumber(number) >= first then
+      table.insert(fields, name)
+      table.insert(fields, 'turn:' .. number)
+      size = size + redis.call('HSTRLEN', key, 'turn:' .. number)
+    end
+  end
+  return fields, size
+end
+
 function commands.append(limit, expected, turn_id, turn, ...)
-  local new, old = {...}, live_head(key)
+  local new, old, replaced, freed = {...}, live_head(key), {}, 0
   if (old and old[2] or '') ~= expected then return 'conflict' end
-  if total('size_bytes') + #turn > tonumber(limit) then return 'full' end
+  if old and tonumber(old[3]) >= tonumber(new[3]) then replaced, freed = turns_from(tonumber(new[3])) end
+  if total('size_bytes') + #turn - freed > tonumber(limit) then return 'full' end
   redis.call('HSET', TOTALS, 'format', format)  -- first, so that a full server refuses before anything is written
-  if not old then remove(key, 1) end
+  if not old then remove(key, 1) elseif old[6] ~= '' then new[6] = old[6] end
+  for _, name in ipairs(replaced) do redis.call('HDEL', key, name) end
   for index, name in ipairs(HEAD) do redis.call('HSET', key, name, new[index]) end
   redis.call('HSET', key, 'tenant', tenant, 'turn:' .. new[3], turn, 'id:' .. turn_id, new[3])
-  redis.call('HINCRBY', key, 'size', #turn)
-  redis.call('HINCRBY', TOTALS, 'size_bytes', #turn)
+  redis.call('HINCRBY', key, 'size', #turn - freed)
+  redis.call('HINCRBY', TOTALS, 'size_bytes', #turn - freed)
   redis.call('ZADD', ACTIVE, new[7], key)
   redis.call('ZADD', 'vinotap:ids:' .. tenant, 0, id)
   responses.evict(limit - total('size_bytes'))
   return 'ok'
+end
+
+function commands.rename(title)
+  if not live_head(key) then return 0 end
+  redis.call('HSET', key, 'title', title)
+  return 1
 end
 
 function commands.delete()

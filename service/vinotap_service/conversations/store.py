@@ -65,7 +65,12 @@ class Store(Protocol):
         """For a new turn, the turns still in the prompt and any with its id. For None, all turns."""
 
     async def append(self, key: Key, expected_version: str, head: Head, turn_id: str, turn: bytes) -> None:
-        """Returns once the turn is durable."""
+        """Returns once the turn is durable. It replaces any turns from number `head.turns` on.
+
+        A title that is stored already stays, since it may have been changed while the reply was made.
+        """
+
+    async def rename(self, key: Key, title: str) -> bool: ...
 
     async def delete(self, key: Key) -> bool: ...
 
@@ -97,6 +102,11 @@ class InDoubtError(RequestError):
 def conflict() -> RequestError:
     message = "The conversation changed while this reply was made, so the turn was not stored. Send it again."
     return RequestError(Reason.CONFLICT, message, "conversation_id")
+
+
+def not_found() -> RequestError:
+    message = "There is no such conversation. It may have expired or been deleted."
+    return RequestError(Reason.NOT_FOUND, message, "conversation_id")
 
 
 def id_taken() -> RequestError:

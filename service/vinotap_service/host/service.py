@@ -59,6 +59,7 @@ class Service:
         self.loader = loader
         self.store = _open_store(settings.conversations)
         self.conversations = Conversations(self.store, settings.conversations.store_mb)
+        self.conversation_ttl = settings.conversations.conversation_ttl
         self.started_at = time.monotonic()
         self.reading = Reading()
         self._accounts = Accounts(keys, self.limits)

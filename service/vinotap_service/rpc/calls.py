@@ -21,7 +21,7 @@ from vinotap_service.tasks.model import Caller
 log = logging.getLogger(__name__)
 tracer = trace.get_tracer(__name__)
 
-_POLLED = ("ListModels", "ListHostedModels", "GetTelemetry")
+_POLLED = ("ListModels", "ListHostedModels", "ListConversations", "GetTelemetry")
 # The caller's clock starts first, so its cancellation arrives just before the deadline does here.
 _DEADLINE_SLACK_SECONDS = 0.05
 

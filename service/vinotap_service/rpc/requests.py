@@ -17,7 +17,7 @@ from vinotap_service.config.schema import EntropyOptions, Limits, SamplingOption
 from vinotap_service.errors import invalid, over_limit
 from vinotap_service.media.documents.selection import read_ranges
 from vinotap_service.processes.threads import on_thread
-from vinotap_service.tasks.generate.request import Budget, Output, RawPrompt, Request, Templating, ToolUse
+from vinotap_service.tasks.generate.request import Budget, Output, RawPrompt, Request, Revision, Templating, ToolUse
 
 _Chatting = generation_pb2.GenerateRequest | generation_pb2.TokenizeRequest
 
@@ -50,7 +50,8 @@ async def read_tokenize(request: generation_pb2.TokenizeRequest, limits: Limits)
 def _read_generate(
     request: generation_pb2.GenerateRequest, limits: Limits, budget: Budget, is_streamed: bool
 ) -> Request:
-    _require_one_input(bool(request.messages), request.HasField("prompt"), bool(request.prompts))
+    is_chat = bool(request.messages) or request.HasField("revision")
+    _require_one_input(is_chat, request.HasField("prompt"), bool(request.prompts))
     # Lists are counted before they are read, so that a huge one is refused quickly.
     require_counts(request, limits)
     if len(request.prompts) > limits.max_prompts:
@@ -72,6 +73,8 @@ def _read_generate(
         budget=budget,
         conversation_id=request.conversation_id,
         turn_id=request.turn_id,
+        revision=Revision(**given(request.revision)) if "revision" in values else None,
+        clear_system_prompt=request.clear_system_prompt,
         suffix=request.suffix,
         truncate=request.truncate,
         is_streamed=is_streamed,

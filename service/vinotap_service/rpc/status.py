@@ -42,6 +42,7 @@ class StatusServicer(status_pb2_grpc.StatusServiceServicer):
             uptime_seconds=time.monotonic() - service.started_at,
             pid=os.getpid(),
             version=__version__,
+            tenant=identify(context.invocation_metadata(), service.keys).tenant,
         )
 
     async def ListModels(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
@@ -62,6 +63,10 @@ class StatusServicer(status_pb2_grpc.StatusServiceServicer):
         response = pb.GetStatsResponse(
             recent=[generation_pb2.Timing(**asdict(one)) for one in self._service.metrics.recent]
         )
+        for model, replies in self._service.metrics.replies.items():
+            for reply in replies:
+                age, timing = time.monotonic() - reply.ended_at, generation_pb2.Timing(**asdict(reply.timing))
+                response.replies.add(model=model, age_seconds=age, timing=timing, cached_share=reply.cached_share)
         with suppress(RequestError, TimeoutError):
             async with asyncio.timeout(_STORE_PATIENCE_SECONDS):
                 response.conversations.CopyFrom(pb.StoreTotals(**asdict(await self._service.store.sweep())))

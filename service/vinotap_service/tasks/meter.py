@@ -4,6 +4,7 @@ import time
 
 from vinotap_service.chat.reply.events import Done, Timing, Usage
 from vinotap_service.engine.job import Started, Token
+from vinotap_service.tasks.metrics import RecentReply
 from vinotap_service.tasks.model import Caller, TaskModel
 
 
@@ -74,4 +75,6 @@ class Meter:
     def done(self, reasoning_tokens: int) -> Done:
         """The end of a generated reply."""
         self._metrics.recent.append(timing := self.finish())
+        cached_share = self._cached_tokens / max(self._prompt_tokens, 1)
+        self._metrics.replies[self._model].append(RecentReply(time.monotonic(), timing, cached_share))
         return Done(self.usage(reasoning_tokens), timing)

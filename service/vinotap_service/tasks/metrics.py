@@ -1,6 +1,6 @@
 """The service's Prometheus metrics."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -32,6 +32,13 @@ class Occupancy:
     @property
     def memory_bytes(self) -> int:
         return self.pid and resident_bytes(self.pid)
+
+
+@dataclass(frozen=True, slots=True)
+class RecentReply:
+    ended_at: float  # by time.monotonic
+    timing: Timing
+    cached_share: float
 
 
 _GAUGES: dict[str, tuple[str, Callable[[Occupancy], int]]] = {
@@ -73,6 +80,7 @@ class Metrics:
         self.accounts = accounts
         self.registry = CollectorRegistry()
         self.recent: deque[Timing] = deque(maxlen=1000)
+        self.replies: dict[str, deque[RecentReply]] = defaultdict(lambda: deque(maxlen=60))  # by model
         self.requests = Counter("vinotap_requests", "Calls received.", ["method"], registry=self.registry)
         self.queue_wait = self._histogram("queue_wait_seconds", "From entering the queue to the first step.")
         self.first_token = self._histogram("first_token_seconds", "From arrival to the first token.")

@@ -23,10 +23,11 @@ _sym_db = _symbol_database.Default()
 
 
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
+from vinotap.v1 import generation_pb2 as vinotap_dot_v1_dot_generation__pb2
 from vinotap.v1 import message_pb2 as vinotap_dot_v1_dot_message__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dvinotap/v1/conversation.proto\x12\nvinotap.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18vinotap/v1/message.proto\"\x7f\n\x0c\x43onversation\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05turns\x18\x02 \x01(\x05\x12\r\n\x05title\x18\x03 \x01(\t\x12/\n\x0blast_active\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x0cidle_seconds\x18\x05 \x01(\x01\"n\n\x04Turn\x12\n\n\x02id\x18\x01 \x01(\t\x12%\n\x08messages\x18\x02 \x03(\x0b\x32\x13.vinotap.v1.Message\x12\"\n\x05reply\x18\x03 \x01(\x0b\x32\x13.vinotap.v1.Message\x12\x0f\n\x07stopped\x18\x04 \x01(\x08\"1\n\x16GetConversationRequest\x12\x17\n\x0f\x63onversation_id\x18\x01 \x01(\t\"\x8f\x01\n\x17GetConversationResponse\x12.\n\x0c\x63onversation\x18\x01 \x01(\x0b\x32\x18.vinotap.v1.Conversation\x12#\n\x06system\x18\x02 \x03(\x0b\x32\x13.vinotap.v1.Message\x12\x1f\n\x05turns\x18\x03 \x03(\x0b\x32\x10.vinotap.v1.Turn\"A\n\x18ListConversationsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"e\n\x19ListConversationsResponse\x12/\n\rconversations\x18\x01 \x03(\x0b\x32\x18.vinotap.v1.Conversation\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"4\n\x19\x44\x65leteConversationRequest\x12\x17\n\x0f\x63onversation_id\x18\x01 \x01(\t\"-\n\x1a\x44\x65leteConversationResponse\x12\x0f\n\x07\x64\x65leted\x18\x01 \x01(\x08\x32\xb8\x02\n\x13\x43onversationService\x12Z\n\x0fGetConversation\x12\".vinotap.v1.GetConversationRequest\x1a#.vinotap.v1.GetConversationResponse\x12`\n\x11ListConversations\x12$.vinotap.v1.ListConversationsRequest\x1a%.vinotap.v1.ListConversationsResponse\x12\x63\n\x12\x44\x65leteConversation\x12%.vinotap.v1.DeleteConversationRequest\x1a&.vinotap.v1.DeleteConversationResponseB$\n\nvinotap.v1P\x01Z\x14vinotap/v1;vinotapv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dvinotap/v1/conversation.proto\x12\nvinotap.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bvinotap/v1/generation.proto\x1a\x18vinotap/v1/message.proto\"\x9b\x01\n\x0c\x43onversation\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05turns\x18\x02 \x01(\x05\x12\r\n\x05title\x18\x03 \x01(\t\x12/\n\x0blast_active\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x0cidle_seconds\x18\x05 \x01(\x01\x12\x1a\n\x12\x65xpires_in_seconds\x18\x06 \x01(\x01\"\x9f\x01\n\x04Turn\x12\n\n\x02id\x18\x01 \x01(\t\x12%\n\x08messages\x18\x02 \x03(\x0b\x32\x13.vinotap.v1.Message\x12\"\n\x05reply\x18\x03 \x01(\x0b\x32\x13.vinotap.v1.Message\x12\x0f\n\x07stopped\x18\x04 \x01(\x08\x12/\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x18.vinotap.v1.FinishReason\"1\n\x16GetConversationRequest\x12\x17\n\x0f\x63onversation_id\x18\x01 \x01(\t\"\x8f\x01\n\x17GetConversationResponse\x12.\n\x0c\x63onversation\x18\x01 \x01(\x0b\x32\x18.vinotap.v1.Conversation\x12#\n\x06system\x18\x02 \x03(\x0b\x32\x13.vinotap.v1.Message\x12\x1f\n\x05turns\x18\x03 \x03(\x0b\x32\x10.vinotap.v1.Turn\"A\n\x18ListConversationsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"e\n\x19ListConversationsResponse\x12/\n\rconversations\x18\x01 \x03(\x0b\x32\x18.vinotap.v1.Conversation\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"C\n\x19RenameConversationRequest\x12\x17\n\x0f\x63onversation_id\x18\x01 \x01(\t\x12\r\n\x05title\x18\x02 \x01(\t\"\x1c\n\x1aRenameConversationResponse\"4\n\x19\x44\x65leteConversationRequest\x12\x17\n\x0f\x63onversation_id\x18\x01 \x01(\t\"-\n\x1a\x44\x65leteConversationResponse\x12\x0f\n\x07\x64\x65leted\x18\x01 \x01(\x08\x32\x9d\x03\n\x13\x43onversationService\x12Z\n\x0fGetConversation\x12\".vinotap.v1.GetConversationRequest\x1a#.vinotap.v1.GetConversationResponse\x12`\n\x11ListConversations\x12$.vinotap.v1.ListConversationsRequest\x1a%.vinotap.v1.ListConversationsResponse\x12\x63\n\x12RenameConversation\x12%.vinotap.v1.RenameConversationRequest\x1a&.vinotap.v1.RenameConversationResponse\x12\x63\n\x12\x44\x65leteConversation\x12%.vinotap.v1.DeleteConversationRequest\x1a&.vinotap.v1.DeleteConversationResponseB$\n\nvinotap.v1P\x01Z\x14vinotap/v1;vinotapv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,22 +35,26 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'vinotap.v1.conversation_pb2
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\nvinotap.v1P\001Z\024vinotap/v1;vinotapv1'
-  _globals['_CONVERSATION']._serialized_start=104
-  _globals['_CONVERSATION']._serialized_end=231
-  _globals['_TURN']._serialized_start=233
-  _globals['_TURN']._serialized_end=343
-  _globals['_GETCONVERSATIONREQUEST']._serialized_start=345
-  _globals['_GETCONVERSATIONREQUEST']._serialized_end=394
-  _globals['_GETCONVERSATIONRESPONSE']._serialized_start=397
-  _globals['_GETCONVERSATIONRESPONSE']._serialized_end=540
-  _globals['_LISTCONVERSATIONSREQUEST']._serialized_start=542
-  _globals['_LISTCONVERSATIONSREQUEST']._serialized_end=607
-  _globals['_LISTCONVERSATIONSRESPONSE']._serialized_start=609
-  _globals['_LISTCONVERSATIONSRESPONSE']._serialized_end=710
-  _globals['_DELETECONVERSATIONREQUEST']._serialized_start=712
-  _globals['_DELETECONVERSATIONREQUEST']._serialized_end=764
-  _globals['_DELETECONVERSATIONRESPONSE']._serialized_start=766
-  _globals['_DELETECONVERSATIONRESPONSE']._serialized_end=811
-  _globals['_CONVERSATIONSERVICE']._serialized_start=814
-  _globals['_CONVERSATIONSERVICE']._serialized_end=1126
+  _globals['_CONVERSATION']._serialized_start=134
+  _globals['_CONVERSATION']._serialized_end=289
+  _globals['_TURN']._serialized_start=292
+  _globals['_TURN']._serialized_end=451
+  _globals['_GETCONVERSATIONREQUEST']._serialized_start=453
+  _globals['_GETCONVERSATIONREQUEST']._serialized_end=502
+  _globals['_GETCONVERSATIONRESPONSE']._serialized_start=505
+  _globals['_GETCONVERSATIONRESPONSE']._serialized_end=648
+  _globals['_LISTCONVERSATIONSREQUEST']._serialized_start=650
+  _globals['_LISTCONVERSATIONSREQUEST']._serialized_end=715
+  _globals['_LISTCONVERSATIONSRESPONSE']._serialized_start=717
+  _globals['_LISTCONVERSATIONSRESPONSE']._serialized_end=818
+  _globals['_RENAMECONVERSATIONREQUEST']._serialized_start=820
+  _globals['_RENAMECONVERSATIONREQUEST']._serialized_end=887
+  _globals['_RENAMECONVERSATIONRESPONSE']._serialized_start=889
+  _globals['_RENAMECONVERSATIONRESPONSE']._serialized_end=917
+  _globals['_DELETECONVERSATIONREQUEST']._serialized_start=919
+  _globals['_DELETECONVERSATIONREQUEST']._serialized_end=971
+  _globals['_DELETECONVERSATIONRESPONSE']._serialized_start=973
+  _globals['_DELETECONVERSATIONRESPONSE']._serialized_end=1018
+  _globals['_CONVERSATIONSERVICE']._serialized_start=1021
+  _globals['_CONVERSATIONSERVICE']._serialized_end=1434
 # @@protoc_insertion_point(module_scope)

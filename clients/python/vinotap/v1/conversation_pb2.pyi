@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
+from vinotap.v1 import generation_pb2 as _generation_pb2
 from vinotap.v1 import message_pb2 as _message_pb2
 import builtins as _builtins
 import sys
@@ -31,14 +32,17 @@ class Conversation(_message.Message):
     TITLE_FIELD_NUMBER: _builtins.int
     LAST_ACTIVE_FIELD_NUMBER: _builtins.int
     IDLE_SECONDS_FIELD_NUMBER: _builtins.int
+    EXPIRES_IN_SECONDS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The id that the caller gave it."""
     turns: _builtins.int
     """How many turns it has."""
     title: _builtins.str
-    """The start of its first question."""
+    """The start of its first question, unless it was renamed."""
     idle_seconds: _builtins.float
     """The time since then, by the service's clock."""
+    expires_in_seconds: _builtins.float
+    """The time until it expires, if it gets no new turn."""
     @_builtins.property
     def last_active(self) -> _timestamp_pb2.Timestamp:
         """When its last turn was stored."""
@@ -51,10 +55,11 @@ class Conversation(_message.Message):
         title: _builtins.str = ...,
         last_active: _timestamp_pb2.Timestamp | None = ...,
         idle_seconds: _builtins.float = ...,
+        expires_in_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["last_active", b"last_active"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "idle_seconds", b"idle_seconds", "last_active", b"last_active", "title", b"title", "turns", b"turns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expires_in_seconds", b"expires_in_seconds", "id", b"id", "idle_seconds", b"idle_seconds", "last_active", b"last_active", "title", b"title", "turns", b"turns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -70,10 +75,13 @@ class Turn(_message.Message):
     MESSAGES_FIELD_NUMBER: _builtins.int
     REPLY_FIELD_NUMBER: _builtins.int
     STOPPED_FIELD_NUMBER: _builtins.int
+    FINISH_REASON_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The request's `turn_id`."""
     stopped: _builtins.bool
     """Whether the caller left before the reply's end."""
+    finish_reason: _generation_pb2.FinishReason.ValueType
+    """Why the reply ended."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[_message_pb2.Message]:
         """The request's messages. A picture that came as a URL is kept as its bytes."""
@@ -89,10 +97,11 @@ class Turn(_message.Message):
         messages: _abc.Iterable[_message_pb2.Message] | None = ...,
         reply: _message_pb2.Message | None = ...,
         stopped: _builtins.bool = ...,
+        finish_reason: _generation_pb2.FinishReason.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["reply", b"reply"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "messages", b"messages", "reply", b"reply", "stopped", b"stopped"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "id", b"id", "messages", b"messages", "reply", b"reply", "stopped", b"stopped"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -209,6 +218,49 @@ class ListConversationsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListConversationsResponse: _TypeAlias = ListConversationsResponse  # noqa: Y015
+
+@_typing.final
+class RenameConversationRequest(_message.Message):
+    """Asks to set a conversation's title."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONVERSATION_ID_FIELD_NUMBER: _builtins.int
+    TITLE_FIELD_NUMBER: _builtins.int
+    conversation_id: _builtins.str
+    """Its id."""
+    title: _builtins.str
+    """Not blank, and at most 80 characters."""
+    def __init__(
+        self,
+        *,
+        conversation_id: _builtins.str = ...,
+        title: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["conversation_id", b"conversation_id", "title", b"title"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RenameConversationRequest: _TypeAlias = RenameConversationRequest  # noqa: Y015
+
+@_typing.final
+class RenameConversationResponse(_message.Message):
+    """The title is stored."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RenameConversationResponse: _TypeAlias = RenameConversationResponse  # noqa: Y015
 
 @_typing.final
 class DeleteConversationRequest(_message.Message):

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class ConversationServiceStub:
-    """Reads and deletes the conversations that Generate has stored for the caller's tenant.
+    """Reads, renames and deletes the conversations that Generate has stored for the caller's tenant.
     """
 
     def __init__(self, channel):
@@ -45,6 +45,11 @@ class ConversationServiceStub:
                 request_serializer=vinotap_dot_v1_dot_conversation__pb2.ListConversationsRequest.SerializeToString,
                 response_deserializer=vinotap_dot_v1_dot_conversation__pb2.ListConversationsResponse.FromString,
                 _registered_method=True)
+        self.RenameConversation = channel.unary_unary(
+                '/vinotap.v1.ConversationService/RenameConversation',
+                request_serializer=vinotap_dot_v1_dot_conversation__pb2.RenameConversationRequest.SerializeToString,
+                response_deserializer=vinotap_dot_v1_dot_conversation__pb2.RenameConversationResponse.FromString,
+                _registered_method=True)
         self.DeleteConversation = channel.unary_unary(
                 '/vinotap.v1.ConversationService/DeleteConversation',
                 request_serializer=vinotap_dot_v1_dot_conversation__pb2.DeleteConversationRequest.SerializeToString,
@@ -53,7 +58,7 @@ class ConversationServiceStub:
 
 
 class ConversationServiceServicer:
-    """Reads and deletes the conversations that Generate has stored for the caller's tenant.
+    """Reads, renames and deletes the conversations that Generate has stored for the caller's tenant.
     """
 
     def GetConversation(self, request, context):
@@ -70,8 +75,15 @@ class ConversationServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RenameConversation(self, request, context):
+        """Sets a conversation's title, which does not put off its expiry. NOT_FOUND as in GetConversation.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteConversation(self, request, context):
-        """Deletes a conversation. One that does not exist is no error.
+        """Deletes a conversation. One that does not exist is no error. A turn of it that this replica is making fails.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -90,6 +102,11 @@ def add_ConversationServiceServicer_to_server(servicer, server):
                     request_deserializer=vinotap_dot_v1_dot_conversation__pb2.ListConversationsRequest.FromString,
                     response_serializer=vinotap_dot_v1_dot_conversation__pb2.ListConversationsResponse.SerializeToString,
             ),
+            'RenameConversation': grpc.unary_unary_rpc_method_handler(
+                    servicer.RenameConversation,
+                    request_deserializer=vinotap_dot_v1_dot_conversation__pb2.RenameConversationRequest.FromString,
+                    response_serializer=vinotap_dot_v1_dot_conversation__pb2.RenameConversationResponse.SerializeToString,
+            ),
             'DeleteConversation': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteConversation,
                     request_deserializer=vinotap_dot_v1_dot_conversation__pb2.DeleteConversationRequest.FromString,
@@ -104,7 +121,7 @@ def add_ConversationServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ConversationService:
-    """Reads and deletes the conversations that Generate has stored for the caller's tenant.
+    """Reads, renames and deletes the conversations that Generate has stored for the caller's tenant.
     """
 
     @staticmethod
@@ -151,6 +168,33 @@ class ConversationService:
             '/vinotap.v1.ConversationService/ListConversations',
             vinotap_dot_v1_dot_conversation__pb2.ListConversationsRequest.SerializeToString,
             vinotap_dot_v1_dot_conversation__pb2.ListConversationsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RenameConversation(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/vinotap.v1.ConversationService/RenameConversation',
+            vinotap_dot_v1_dot_conversation__pb2.RenameConversationRequest.SerializeToString,
+            vinotap_dot_v1_dot_conversation__pb2.RenameConversationResponse.FromString,
             options,
             channel_credentials,
             insecure,

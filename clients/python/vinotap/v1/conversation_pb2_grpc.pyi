@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class ConversationServiceStub:
-    """Reads and deletes the conversations that Generate has stored for the caller's tenant."""
+    """Reads, renames and deletes the conversations that Generate has stored for the caller's tenant."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -37,23 +37,27 @@ class ConversationServiceStub:
     """Returns a whole conversation. NOT_FOUND if it never existed, has expired or was deleted."""
     ListConversations: _grpc.UnaryUnaryMultiCallable[_conversation_pb2.ListConversationsRequest, _conversation_pb2.ListConversationsResponse]
     """Lists conversations, in the order of their ids."""
+    RenameConversation: _grpc.UnaryUnaryMultiCallable[_conversation_pb2.RenameConversationRequest, _conversation_pb2.RenameConversationResponse]
+    """Sets a conversation's title, which does not put off its expiry. NOT_FOUND as in GetConversation."""
     DeleteConversation: _grpc.UnaryUnaryMultiCallable[_conversation_pb2.DeleteConversationRequest, _conversation_pb2.DeleteConversationResponse]
-    """Deletes a conversation. One that does not exist is no error."""
+    """Deletes a conversation. One that does not exist is no error. A turn of it that this replica is making fails."""
 
 @_typing.type_check_only
 class ConversationServiceAsyncStub(ConversationServiceStub):
-    """Reads and deletes the conversations that Generate has stored for the caller's tenant."""
+    """Reads, renames and deletes the conversations that Generate has stored for the caller's tenant."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetConversation: _aio.UnaryUnaryMultiCallable[_conversation_pb2.GetConversationRequest, _conversation_pb2.GetConversationResponse]  # type: ignore[assignment]
     """Returns a whole conversation. NOT_FOUND if it never existed, has expired or was deleted."""
     ListConversations: _aio.UnaryUnaryMultiCallable[_conversation_pb2.ListConversationsRequest, _conversation_pb2.ListConversationsResponse]  # type: ignore[assignment]
     """Lists conversations, in the order of their ids."""
+    RenameConversation: _aio.UnaryUnaryMultiCallable[_conversation_pb2.RenameConversationRequest, _conversation_pb2.RenameConversationResponse]  # type: ignore[assignment]
+    """Sets a conversation's title, which does not put off its expiry. NOT_FOUND as in GetConversation."""
     DeleteConversation: _aio.UnaryUnaryMultiCallable[_conversation_pb2.DeleteConversationRequest, _conversation_pb2.DeleteConversationResponse]  # type: ignore[assignment]
-    """Deletes a conversation. One that does not exist is no error."""
+    """Deletes a conversation. One that does not exist is no error. A turn of it that this replica is making fails."""
 
 class ConversationServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Reads and deletes the conversations that Generate has stored for the caller's tenant."""
+    """Reads, renames and deletes the conversations that Generate has stored for the caller's tenant."""
 
     @_abc_1.abstractmethod
     def GetConversation(
@@ -72,11 +76,19 @@ class ConversationServiceServicer(metaclass=_abc_1.ABCMeta):
         """Lists conversations, in the order of their ids."""
 
     @_abc_1.abstractmethod
+    def RenameConversation(
+        self,
+        request: _conversation_pb2.RenameConversationRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_conversation_pb2.RenameConversationResponse, _abc.Awaitable[_conversation_pb2.RenameConversationResponse]]:
+        """Sets a conversation's title, which does not put off its expiry. NOT_FOUND as in GetConversation."""
+
+    @_abc_1.abstractmethod
     def DeleteConversation(
         self,
         request: _conversation_pb2.DeleteConversationRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_conversation_pb2.DeleteConversationResponse, _abc.Awaitable[_conversation_pb2.DeleteConversationResponse]]:
-        """Deletes a conversation. One that does not exist is no error."""
+        """Deletes a conversation. One that does not exist is no error. A turn of it that this replica is making fails."""
 
 def add_ConversationServiceServicer_to_server(servicer: ConversationServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

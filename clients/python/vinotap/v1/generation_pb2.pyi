@@ -126,7 +126,7 @@ Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 @_typing.final
 class GenerateRequest(_message.Message):
-    """What to generate. Set exactly one of `messages`, `prompt` and `prompts`.
+    """What to generate. Set exactly one of `messages`, `prompt` and `prompts`, unless there is a `revision`.
     An unset option comes from the operator's flags, else from the model's generation config.
     """
 
@@ -192,6 +192,8 @@ class GenerateRequest(_message.Message):
     THINKING_BUDGET_FIELD_NUMBER: _builtins.int
     REPETITION_WINDOW_FIELD_NUMBER: _builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    CLEAR_SYSTEM_PROMPT_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """Raw text to continue. It may hold control tokens."""
     model: _builtins.str
@@ -260,6 +262,8 @@ class GenerateRequest(_message.Message):
     """Closes a thought after this many tokens, in the place of the budget of `reasoning_effort`. It turns no thinking on."""
     repetition_window: _builtins.int
     """How many of the latest tokens `repetition_penalty` looks at. -1 or unset means all, and 0 none."""
+    clear_system_prompt: _builtins.bool
+    """Ends the conversation's stored system prompt with this turn."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[_message_pb2.Message]:
         """A chat, which is rendered with the model's chat template."""
@@ -304,6 +308,10 @@ class GenerateRequest(_message.Message):
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """More tokens that end a reply, as the model's end tokens do. They add no text."""
 
+    @_builtins.property
+    def revision(self) -> Global___Revision:
+        """Answers a stored turn of the conversation again. `messages` may then hold only a new system prompt."""
+
     def __init__(
         self,
         *,
@@ -347,10 +355,12 @@ class GenerateRequest(_message.Message):
         thinking_budget: _builtins.int | None = ...,
         repetition_window: _builtins.int | None = ...,
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        revision: Global___Revision | None = ...,
+        clear_system_prompt: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_do_sample", b"_do_sample", "_enable_thinking", b"_enable_thinking", "_frequency_penalty", b"_frequency_penalty", "_keep_alive_seconds", b"_keep_alive_seconds", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_repetition_penalty", b"_repetition_penalty", "_repetition_window", b"_repetition_window", "_seed", b"_seed", "_temperature", b"_temperature", "_thinking_budget", b"_thinking_budget", "_top_k", b"_top_k", "_top_p", b"_top_p", "budget", b"budget", "chat_template_kwargs", b"chat_template_kwargs", "do_sample", b"do_sample", "enable_thinking", b"enable_thinking", "frequency_penalty", b"frequency_penalty", "future_entropy", b"future_entropy", "keep_alive_seconds", b"keep_alive_seconds", "max_tokens", b"max_tokens", "min_p", b"min_p", "n", b"n", "output_format", b"output_format", "parallel_tool_calls", b"parallel_tool_calls", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "repetition_penalty", b"repetition_penalty", "repetition_window", b"repetition_window", "seed", b"seed", "temperature", b"temperature", "thinking_budget", b"thinking_budget", "tool_choice", b"tool_choice", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_do_sample", b"_do_sample", "_enable_thinking", b"_enable_thinking", "_frequency_penalty", b"_frequency_penalty", "_keep_alive_seconds", b"_keep_alive_seconds", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_repetition_penalty", b"_repetition_penalty", "_repetition_window", b"_repetition_window", "_seed", b"_seed", "_temperature", b"_temperature", "_thinking_budget", b"_thinking_budget", "_top_k", b"_top_k", "_top_p", b"_top_p", "budget", b"budget", "chat_template_kwargs", b"chat_template_kwargs", "do_sample", b"do_sample", "enable_thinking", b"enable_thinking", "frequency_penalty", b"frequency_penalty", "future_entropy", b"future_entropy", "keep_alive_seconds", b"keep_alive_seconds", "max_tokens", b"max_tokens", "min_p", b"min_p", "n", b"n", "output_format", b"output_format", "parallel_tool_calls", b"parallel_tool_calls", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "repetition_penalty", b"repetition_penalty", "repetition_window", b"repetition_window", "revision", b"revision", "seed", b"seed", "temperature", b"temperature", "thinking_budget", b"thinking_budget", "tool_choice", b"tool_choice", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_do_sample", b"_do_sample", "_enable_thinking", b"_enable_thinking", "_frequency_penalty", b"_frequency_penalty", "_keep_alive_seconds", b"_keep_alive_seconds", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_repetition_penalty", b"_repetition_penalty", "_repetition_window", b"_repetition_window", "_seed", b"_seed", "_temperature", b"_temperature", "_thinking_budget", b"_thinking_budget", "_top_k", b"_top_k", "_top_p", b"_top_p", "budget", b"budget", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "conversation_id", b"conversation_id", "do_sample", b"do_sample", "echo", b"echo", "enable_thinking", b"enable_thinking", "frequency_penalty", b"frequency_penalty", "future_entropy", b"future_entropy", "ignore_eos", b"ignore_eos", "keep_alive_seconds", b"keep_alive_seconds", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "min_p", b"min_p", "model", b"model", "n", b"n", "output_format", b"output_format", "parallel_tool_calls", b"parallel_tool_calls", "prediction", b"prediction", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "prompts", b"prompts", "reasoning_effort", b"reasoning_effort", "repetition_penalty", b"repetition_penalty", "repetition_window", b"repetition_window", "seed", b"seed", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "suffix", b"suffix", "temperature", b"temperature", "thinking_budget", b"thinking_budget", "tool_choice", b"tool_choice", "tools", b"tools", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "truncate", b"truncate", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_do_sample", b"_do_sample", "_enable_thinking", b"_enable_thinking", "_frequency_penalty", b"_frequency_penalty", "_keep_alive_seconds", b"_keep_alive_seconds", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_repetition_penalty", b"_repetition_penalty", "_repetition_window", b"_repetition_window", "_seed", b"_seed", "_temperature", b"_temperature", "_thinking_budget", b"_thinking_budget", "_top_k", b"_top_k", "_top_p", b"_top_p", "budget", b"budget", "chat_template_kwargs", b"chat_template_kwargs", "clear_system_prompt", b"clear_system_prompt", "continue_final_message", b"continue_final_message", "conversation_id", b"conversation_id", "do_sample", b"do_sample", "echo", b"echo", "enable_thinking", b"enable_thinking", "frequency_penalty", b"frequency_penalty", "future_entropy", b"future_entropy", "ignore_eos", b"ignore_eos", "keep_alive_seconds", b"keep_alive_seconds", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "min_p", b"min_p", "model", b"model", "n", b"n", "output_format", b"output_format", "parallel_tool_calls", b"parallel_tool_calls", "prediction", b"prediction", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "prompts", b"prompts", "reasoning_effort", b"reasoning_effort", "repetition_penalty", b"repetition_penalty", "repetition_window", b"repetition_window", "revision", b"revision", "seed", b"seed", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "suffix", b"suffix", "temperature", b"temperature", "thinking_budget", b"thinking_budget", "tool_choice", b"tool_choice", "tools", b"tools", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "truncate", b"truncate", "turn_id", b"turn_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__do_sample: _TypeAlias = _typing.Literal["do_sample"]  # noqa: Y015
     _WhichOneofArgType__do_sample: _TypeAlias = _typing.Literal["_do_sample", b"_do_sample"]  # noqa: Y015
@@ -422,6 +432,42 @@ class GenerateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_p) -> _WhichOneofReturnType__top_p | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
+
+@_typing.final
+class Revision(_message.Message):
+    """Replaces a stored turn. It is kept until the new turn is stored, so a request that fails changes nothing."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TURN_ID_FIELD_NUMBER: _builtins.int
+    QUESTION_FIELD_NUMBER: _builtins.int
+    CONTINUE_REPLY_FIELD_NUMBER: _builtins.int
+    LATER_TURNS_FIELD_NUMBER: _builtins.int
+    turn_id: _builtins.str
+    """The turn to replace. CONFLICT if the conversation does not have it."""
+    question: _builtins.str
+    """New text for the turn's last user message, whose images and documents stay."""
+    continue_reply: _builtins.bool
+    """If true, the model goes on from the end of the stored reply. Only the rest is returned, and the whole is stored."""
+    later_turns: _builtins.int
+    """The turns after it are removed with it. CONFLICT if there are more than this many."""
+    def __init__(
+        self,
+        *,
+        turn_id: _builtins.str = ...,
+        question: _builtins.str = ...,
+        continue_reply: _builtins.bool = ...,
+        later_turns: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["change", b"change", "continue_reply", b"continue_reply", "question", b"question"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["change", b"change", "continue_reply", b"continue_reply", "later_turns", b"later_turns", "question", b"question", "turn_id", b"turn_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_change: _TypeAlias = _typing.Literal["question", "continue_reply"]  # noqa: Y015
+    _WhichOneofArgType_change: _TypeAlias = _typing.Literal["change", b"change"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_change) -> _WhichOneofReturnType_change | None: ...
+
+Global___Revision: _TypeAlias = Revision  # noqa: Y015
 
 @_typing.final
 class ToolChoice(_message.Message):

@@ -154,6 +154,7 @@ class GetStatusResponse(_message.Message):
     PID_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
     state: Global___State.ValueType
     """Whether requests are served."""
     detail: _builtins.str
@@ -166,6 +167,8 @@ class GetStatusResponse(_message.Message):
     """The process id, on its own machine."""
     version: _builtins.str
     """The release of vinotap."""
+    tenant: _builtins.str
+    """The tenant that the caller's key belongs to. Empty if there are no keys."""
     @_builtins.property
     def model(self) -> Global___Model:
         """The default model. Only its `id` is set until it has been loaded once."""
@@ -195,10 +198,11 @@ class GetStatusResponse(_message.Message):
         pid: _builtins.int = ...,
         version: _builtins.str = ...,
         models: _abc.Iterable[Global___HostedModel] | None = ...,
+        tenant: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "devices", b"devices", "load", b"load", "memory_bytes", b"memory_bytes", "model", b"model", "models", b"models", "pid", b"pid", "state", b"state", "uptime_seconds", b"uptime_seconds", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "devices", b"devices", "load", b"load", "memory_bytes", b"memory_bytes", "model", b"model", "models", b"models", "pid", b"pid", "state", b"state", "tenant", b"tenant", "uptime_seconds", b"uptime_seconds", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -589,6 +593,7 @@ class GetStatsResponse(_message.Message):
 
     RECENT_FIELD_NUMBER: _builtins.int
     CONVERSATIONS_FIELD_NUMBER: _builtins.int
+    REPLIES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def recent(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.Timing]:
         """Of its last 1,000 finished replies."""
@@ -597,19 +602,60 @@ class GetStatsResponse(_message.Message):
     def conversations(self) -> Global___StoreTotals:
         """Of the store, which replicas share. Unset if it cannot be reached."""
 
+    @_builtins.property
+    def replies(self) -> _containers.RepeatedCompositeFieldContainer[Global___RecentReply]:
+        """Each model's last 60 finished replies, oldest first."""
+
     def __init__(
         self,
         *,
         recent: _abc.Iterable[_generation_pb2.Timing] | None = ...,
         conversations: Global___StoreTotals | None = ...,
+        replies: _abc.Iterable[Global___RecentReply] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["conversations", b"conversations"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["conversations", b"conversations", "recent", b"recent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["conversations", b"conversations", "recent", b"recent", "replies", b"replies"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetStatsResponse: _TypeAlias = GetStatsResponse  # noqa: Y015
+
+@_typing.final
+class RecentReply(_message.Message):
+    """The figures of one finished reply."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    AGE_SECONDS_FIELD_NUMBER: _builtins.int
+    TIMING_FIELD_NUMBER: _builtins.int
+    CACHED_SHARE_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """The model that gave it."""
+    age_seconds: _builtins.float
+    """The time since it ended."""
+    cached_share: _builtins.float
+    """The share of its prompt that came from the prefix cache, from 0 to 1."""
+    @_builtins.property
+    def timing(self) -> _generation_pb2.Timing:
+        """Measured times."""
+
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        age_seconds: _builtins.float = ...,
+        timing: _generation_pb2.Timing | None = ...,
+        cached_share: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["timing", b"timing"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "cached_share", b"cached_share", "model", b"model", "timing", b"timing"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RecentReply: _TypeAlias = RecentReply  # noqa: Y015
 
 @_typing.final
 class StoreTotals(_message.Message):

@@ -6,23 +6,26 @@ import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import Field
 
 import vinotap
+from vinotap import AsyncClient
 from vinotap.fairness import paced
 from vinotap.messages import image_url
 from vinotap.v1 import generation_pb2 as pb
 from vinotap.v1 import message_pb2
 from vinotap.v1.budget_pb2 import Budget
-from vinotap.v1.conversation_pb2 import GetConversationResponse
+from vinotap.v1.conversation_pb2 import Conversation, GetConversationResponse
 from vinotap_gateway.core.accounts import ACCOUNT
 from vinotap_gateway.core.bodies import Body, documented, read_body, read_request
-from vinotap_gateway.core.context import client_of, options_of
+from vinotap_gateway.core.context import ask_each, client_of, options_of
 from vinotap_gateway.core.errors import ApiError, Json
 from vinotap_gateway.core.fields import Cap, Detail, Int32
+from vinotap_gateway.core.files import File, InputAudio
 from vinotap_gateway.core.formats import FormatFields
 from vinotap_gateway.core.replies import measurements
 from vinotap_gateway.core.streams import SSE, Stream
@@ -39,12 +42,32 @@ class SessionBody(Body):
     session_id: str = Field(min_length=1)
 
 
+class RenameBody(SessionBody):
+    title: str
+
+
+class RevisionBody(Body):
+    turn_id: str
+    question: str | None = None
+    continue_reply: bool = False
+    later_turns: Int32 = 0
+
+    def to_proto(self) -> pb.Revision:
+        if self.question is not None and self.continue_reply:
+            raise ApiError(400, "invalid_value", "revision has either question or continue_reply.", "revision")
+        return pb.Revision(**self.model_dump(exclude_defaults=True))
+
+
 class TurnBody(FormatFields):
-    message: str
+    message: str = ""
     session_id: str = ""
     turn_id: str = ""
     system_prompt: str = ""
+    clear_system_prompt: bool = False
+    revision: RevisionBody | None = None
     images: list[str] = Field(default=[])
+    documents: list[File] = Field(default=[])
+    recordings: list[InputAudio] = Field(default=[])
     detail: Detail = "auto"
     model: str = ""
     max_new_tokens: Cap | None = None
@@ -55,17 +78,30 @@ class TurnBody(FormatFields):
     active_rank_override: Int32 | None = None
 
     def to_proto(self) -> pb.GenerateRequest:
-        if not (self.message.strip() or self.images):
+        has_question = bool(self.message.strip() or self.images or self.documents or self.recordings)
+        if not (has_question or self.revision):
             raise ApiError(400, "invalid_value", "message is empty.", "message")
-        question = vinotap.user(*(image_url(url, self.detail) for url in paced(self.images)), self.message)
-        return pb.GenerateRequest(
-            messages=[vinotap.system(self.system_prompt), question] if self.system_prompt else [question],
+        same = {"turn_id", "clear_system_prompt", "model", "temperature", "top_k", "top_p", "enable_thinking"}
+        request = pb.GenerateRequest(
+            messages=[vinotap.system(self.system_prompt)] if self.system_prompt else [],
             conversation_id=self.session_id or uuid.uuid4().hex,
+            revision=self.revision.to_proto() if self.revision else None,
             max_tokens=self.max_new_tokens,
             output_format=self.format_asked(),
             budget=Budget(active_rank_override=self.active_rank_override),
-            **self.model_dump(include={"turn_id", "model", "temperature", "top_k", "top_p", "enable_thinking"}),
+            **self.model_dump(include=same),
         )
+        if has_question:
+            self._write_question(request.messages.add(role=message_pb2.ROLE_USER))
+        return request
+
+    def _write_question(self, question: message_pb2.Message) -> None:
+        question.content.extend(image_url(url, self.detail) for url in paced(self.images))
+        for document in paced(self.documents):
+            document.add_document_to(question)
+        for recording in paced(self.recordings):
+            recording.add_to(question)
+        question.content.add(text=self.message)
 
 
 @router.post("", openapi_extra=documented(TurnBody))
@@ -81,18 +117,22 @@ async def history(request: Request, session_id: str) -> Response:
     """A whole conversation, including turns that no longer fit the context."""
     stored = await client_of(request).conversation(session_id)
     ACCOUNT.get().hold_parsed(stored.ByteSize())
-    return await whole(lambda: _history(session_id, stored), 0)
+    return await whole(lambda: _history(stored), 0)
 
 
 @router.get("/sessions")
 async def sessions(request: Request, limit: Int32 = 100, after: str = "") -> Response:
     """A page of conversations, in the order of their ids. Send `next` as `after` for the page that follows."""
     page = await client_of(request).conversations(limit, after)
-    listed = [
-        {"session_id": one.id, "title": one.title, "turns": one.turns, "last_active_ago_s": round(one.idle_seconds, 3)}
-        for one in page.conversations
-    ]
-    return JSONResponse({"sessions": listed, "next": page.next_page_token or None})
+    return JSONResponse({"sessions": list(map(_summary, page.conversations)), "next": page.next_page_token or None})
+
+
+@router.post("/rename", openapi_extra=documented(RenameBody))
+async def rename(request: Request) -> Response:
+    """Sets a conversation's title."""
+    body = await read_body(request, RenameBody)
+    await client_of(request).rename_conversation(body.session_id, body.title)
+    return JSONResponse(body.model_dump())
 
 
 @router.post("/reset", openapi_extra=documented(SessionBody))
@@ -101,7 +141,11 @@ async def reset(request: Request) -> Response:
     # A form on another site can set a query, but cannot send JSON.
     in_query = "origin" not in request.headers and request.query_params.get("session_id")
     session_id = in_query or (await read_body(request, SessionBody)).session_id
-    return JSONResponse({"session_id": session_id, "deleted": await client_of(request).delete_conversation(session_id)})
+    deleted = await (client := client_of(request)).delete_conversation(session_id)
+    if len(await client.replicas()) > 1:  # only the replica that is making a first turn knows of it
+        answers = await ask_each(client, partial(AsyncClient.delete_conversation, conversation_id=session_id))
+        deleted = deleted or any(answers.values())
+    return JSONResponse({"session_id": session_id, "deleted": deleted})
 
 
 async def _chunks(events: AsyncGenerator[pb.GenerateResponse, None], began: float) -> AsyncGenerator[Json | None, None]:
@@ -120,7 +164,7 @@ async def _chunks(events: AsyncGenerator[pb.GenerateResponse, None], began: floa
                     "session_id": facts.pop("conversation_id"),
                     "model": accepted.model,
                     "full_response": text,
-                    "finish_reason": pb.FinishReason.Name(reason).removeprefix("FINISH_REASON_").lower(),
+                    "finish_reason": _name_of(reason),
                     "total_tokens": usage.completion_tokens,
                     "tps": facts.pop("tokens_per_second"),
                     "queue_wait_ms": facts.pop("queue_ms"),
@@ -129,14 +173,28 @@ async def _chunks(events: AsyncGenerator[pb.GenerateResponse, None], began: floa
                 }
 
 
-def _history(session_id: str, stored: GetConversationResponse) -> Json:
-    said = list(map(_said, stored.system))
+def _name_of(reason: pb.FinishReason.ValueType) -> str:
+    return pb.FinishReason.Name(reason).removeprefix("FINISH_REASON_").lower()
+
+
+def _summary(conversation: Conversation) -> Json:
+    return {
+        "session_id": conversation.id,
+        "title": conversation.title,
+        "turns": conversation.turns,
+        "last_active_ago_s": round(conversation.idle_seconds, 3),
+        "expires_in_s": round(conversation.expires_in_seconds, 3),
+    }
+
+
+def _history(stored: GetConversationResponse) -> Json:
+    said, replies = list(map(_said, stored.system)), []
     for turn in paced(stored.turns):
         # Skip the system messages that a turn began with: the system prompt in force is listed first.
         opening = next(index for index, one in enumerate(turn.messages) if one.role != message_pb2.ROLE_SYSTEM)
         said += [*map(_said, turn.messages[opening:]), _said(turn.reply) | ({"stopped": True} if turn.stopped else {})]
-    idle = round(stored.conversation.idle_seconds, 3)
-    return {"session_id": session_id, "turns": len(stored.turns), "last_active_ago_s": idle, "history": said}
+        replies.append({"turn_id": turn.id, "index": len(said) - 1, "finish_reason": _name_of(turn.finish_reason)})
+    return {**_summary(stored.conversation), "history": said, "replies": replies}
 
 
 def _said(message: message_pb2.Message) -> Json:

@@ -1,4 +1,4 @@
-"""The routes for operators: health, telemetry, version, pool, statistics and metrics."""
+"""The routes for operators: health, telemetry, version, tenant, pool, statistics and metrics."""
 
 import asyncio
 import math
@@ -85,6 +85,14 @@ async def version() -> Response:
     return JSONResponse({"version": vinotap.__version__})
 
 
+@router.get("/tenant")
+async def tenant(request: Request) -> Response:
+    """Whose the caller's key is. The name is empty if there are no keys."""
+    # The keys may be the gateway's or the service's.
+    name = request.state.tenant or (await client_of(request).status(timeout=3)).tenant
+    return JSONResponse({"tenant": name})
+
+
 @router.get("/pool/status")
 async def pool_status(request: Request) -> Response:
     """Each replica's load and models."""
@@ -95,7 +103,7 @@ async def pool_status(request: Request) -> Response:
 
 @router.get("/stats")
 async def stats(request: Request) -> Response:
-    """Totals over all replicas since each one's start, and percentiles over each one's last 1,000 replies."""
+    """Totals over all replicas since each one's start, percentiles of each one's last 1,000 replies, and the latest."""
     client = client_of(request)
     by_replica, metrics = await asyncio.gather(
         ask_each(client, AsyncClient.stats), ask_each(client, AsyncClient.metrics)
@@ -113,7 +121,8 @@ async def stats(request: Request) -> Response:
         for name, field in _TIMES.items()
     }
     figures = {"totals": totals, "models": models, "recent": {"count": len(timings), **recent}}
-    return JSONResponse({"replicas": len(answers), **figures})
+    replies = sorted((reply for answer in answers for reply in answer.replies), key=lambda one: -one.age_seconds)
+    return JSONResponse({"replicas": len(answers), **figures, "replies": list(map(_reply, replies))})
 
 
 @router.get("/metrics")
@@ -130,6 +139,12 @@ def _totals(samples: list[status_pb2.MetricSample]) -> Json:
 def _percentiles(values: list[float]) -> Json:
     values.sort()
     return {f"p{p}": round(values[math.ceil(len(values) * p / 100) - 1], 3) if values else None for p in (50, 95, 99)}
+
+
+def _reply(reply: status_pb2.RecentReply) -> Json:
+    figures = {name: getattr(reply.timing, field) for name, field in _TIMES.items()}
+    figures |= {"cached_share": reply.cached_share, "ago_s": reply.age_seconds}
+    return {"model": reply.model, **{name: round(value, 3) for name, value in figures.items()}}
 
 
 def _model(hosted: status_pb2.HostedModel, with_detail: bool = True) -> Json:

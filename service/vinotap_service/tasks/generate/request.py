@@ -148,8 +148,18 @@ class Budget:
 
 
 @dataclass(frozen=True, slots=True)
+class Revision:
+    """Mirrors Revision in generation.proto."""
+
+    turn_id: str = ""
+    question: str | None = None
+    continue_reply: bool = False
+    later_turns: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
-    """Has either messages or prompts."""
+    """Has either messages or prompts. One with a revision gets its messages from the store."""
 
     messages: list[Message] = field(default_factory=list)
     prompts: list[RawPrompt] = field(default_factory=list)
@@ -163,6 +173,8 @@ class Request:
     budget: Budget = field(default_factory=Budget)
     conversation_id: str = ""
     turn_id: str = ""
+    revision: Revision | None = None
+    clear_system_prompt: bool = False
     suffix: str = ""
     truncate: bool = False
     is_streamed: bool = True
@@ -171,6 +183,10 @@ class Request:
     def begun(self) -> Message | None:
         """The start of the reply, if the caller wrote it."""
         return self.messages[-1] if self.templating.continue_final_message else None
+
+    @property
+    def is_chat(self) -> bool:
+        return bool(self.messages or self.revision)
 
     def check(self, max_n: int) -> None:
         """Comes before the model is leased, so that a bad request loads nothing."""
@@ -184,7 +200,7 @@ class Request:
         self.budget.check()
         self._check_conversation()
         self.output.check(max_n)
-        if self.output.echo and self.messages:
+        if self.output.echo and self.is_chat:
             raise invalid("echo", "works with a raw prompt only")
         for bias in (one for one in self.logit_bias.values() if not -100 <= one <= 100):
             require_range("logit_bias", bias, -100, 100)
@@ -197,11 +213,11 @@ class Request:
             "continue_final_message": self.templating.continue_final_message,
         }
         for name, value in chat_only.items():
-            if value and not self.messages:
+            if value and not self.is_chat:
                 raise invalid(name, "works with messages only, not with a raw prompt")
         self.tool_use.check()
         require_range("thinking_budget", self.templating.thinking_budget or 0, 0, math.inf)
-        if self.suffix and (self.messages or self.output.echo):
+        if self.suffix and (self.is_chat or self.output.echo):
             raise invalid("suffix", "works with a raw prompt only, and without echo")
         if begun := self.begun:
             self._check_begun(begun)
@@ -221,9 +237,28 @@ class Request:
         for name in ("conversation_id", "turn_id"):
             if len(getattr(self, name)) > _LONGEST_ID:
                 raise invalid(name, f"is longer than {_LONGEST_ID} characters")
-        if self.turn_id and not self.conversation_id:
-            raise invalid("turn_id", "needs a conversation_id")
+        for name in ("turn_id", "revision", "clear_system_prompt"):
+            if getattr(self, name) and not self.conversation_id:
+                raise invalid(name, "needs a conversation_id")
         if self.conversation_id and self.output.n != 1:
             raise invalid("n", "must be 1 in a conversation, which keeps one reply to a turn")
-        if self.conversation_id and all(message.role == "system" for message in self.messages):
+        if self.clear_system_prompt and self.messages and self.messages[0].role == "system":
+            raise invalid("clear_system_prompt", "cannot be combined with a new system prompt")
+        only_system = all(message.role == "system" for message in self.messages)
+        if self.revision:
+            self._check_revision(self.revision, only_system)
+        elif self.conversation_id and only_system:
             raise invalid("conversation_id", "needs messages, and more than a system prompt")
+
+    def _check_revision(self, revision: Revision, only_system: bool) -> None:
+        if not only_system:
+            raise invalid("revision", "uses the stored turn's messages, so the request may hold only a system prompt")
+        if not revision.turn_id:
+            raise invalid("revision.turn_id", "is missing")
+        if revision.turn_id == self.turn_id:
+            raise invalid("turn_id", "names the new turn, so it must differ from revision.turn_id")
+        require_range("revision.later_turns", revision.later_turns, 0, math.inf)
+        if self.templating.continue_final_message:
+            raise invalid("continue_final_message", "cannot be combined with a revision; set its continue_reply")
+        if revision.continue_reply and self.output.format:
+            raise invalid("revision.continue_reply", "cannot be combined with an output format")

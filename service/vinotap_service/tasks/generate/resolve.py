@@ -15,6 +15,7 @@ from vinotap_service.models.variants import FULL_RANK
 from vinotap_service.tasks.generate.defaults import for_request, to_lookahead
 from vinotap_service.tasks.generate.history import Conversations, History
 from vinotap_service.tasks.generate.request import Budget, Request, Templating
+from vinotap_service.tasks.generate.revision import revised
 from vinotap_service.tasks.model import Caller, Lease, ServedModel
 
 
@@ -47,6 +48,8 @@ async def resolve(
     stored = conversations.open(request, caller.tenant) if conversations and request.conversation_id else nullcontext()
     recordings = parts_of(request.messages, Recording)
     async with stored as history:
+        if history and history.replaced:
+            _check(request := revised(request, history.replaced), entropy, model)
         yield Resolved(
             request,
             caller,
@@ -72,7 +75,7 @@ def _check(request: Request, entropy: EntropyOptions | None, model: ServedModel)
         (Capability.LOOKAHEAD, "future_entropy", entropy),
         (Capability.SCORE_PROMPT, "echo", request.output.echo and request.output.logprobs),
         (Capability.IMAGES, images[0].field if images else "", images),
-        (Capability.CHAT, "messages", request.messages),
+        (Capability.CHAT, "messages", request.is_chat),
         (Capability.INFILL, "suffix", request.suffix),
         (Capability.THINKING, "enable_thinking", request.templating.demanded_thinking),
     ):
@@ -82,7 +85,7 @@ def _check(request: Request, entropy: EntropyOptions | None, model: ServedModel)
 
 def _thinks(request: Request, model: ServedModel, by_default: bool) -> bool:
     wishes = request.templating.demanded_thinking, request.templating.hinted_thinking, by_default
-    return bool(request.messages) and model.can(Capability.THINKING) and next(one for one in wishes if one is not None)
+    return request.is_chat and model.can(Capability.THINKING) and next(one for one in wishes if one is not None)
 
 
 def _thought_budget(templating: Templating, model: ServedModel) -> int | None:
@@ -93,9 +96,9 @@ def _thought_budget(templating: Templating, model: ServedModel) -> int | None:
 
 
 def _passed_over(request: Request, model: ServedModel) -> tuple[str, ...]:
-    if not request.templating.hinted_thinking or (request.messages and model.can(Capability.THINKING)):
+    if not request.templating.hinted_thinking or (request.is_chat and model.can(Capability.THINKING)):
         return ()
-    why = f"{model.card.id} cannot think" if request.messages else "a raw prompt has no thinking"
+    why = f"{model.card.id} cannot think" if request.is_chat else "a raw prompt has no thinking"
     return (f"{'reasoning_effort' if request.templating.reasoning_effort else 'thinking'} was passed over: {why}.",)
 
 

@@ -32,7 +32,8 @@ async def generate(
             require_room_for_reply(request, fitted.jobs, model.limits.max_reply_mb)
         events = run(resolved, prepared, fitted, model, meter)
         if history:
-            events = conversations.record(events, history, resolved.messages, prepared.kept_turns, meter)
+            begun = resolved.request.begun
+            events = conversations.record(events, history, resolved.messages, begun, prepared.kept_turns, meter)
         async with aclosing(events):
             async for event in events:
                 yield event
