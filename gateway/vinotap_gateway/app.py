@@ -1,7 +1,7 @@
 """Puts the gateway together."""
 
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 
 import grpc
 from fastapi import FastAPI, Request, Response
@@ -22,6 +22,8 @@ from vinotap_gateway.core.paths import TidyPaths
 from vinotap_gateway.core.replies import WARNINGS_HEADER
 from vinotap_gateway.core.requests import GuardRequests
 from vinotap_gateway.dialects import DIALECTS
+from vinotap_gateway.markdown import routes as markdown
+from vinotap_gateway.markdown.process import Renderer
 from vinotap_gateway.options import GatewayOptions, Keys
 
 
@@ -34,7 +36,8 @@ def create_app(
     @asynccontextmanager
     async def connected(app: FastAPI) -> AsyncIterator[None]:
         async with vinotap.AsyncClient(options.target, credentials=tls, via=via) as app.state.client:
-            yield
+            with closing(Renderer()) as app.state.renderer:
+                yield
 
     # FastAPI's own spans would hold query strings and the text of exceptions.
     quiet: TelemetryConfig = {"tracing": False, "metrics": False, "logs": False}
@@ -45,6 +48,7 @@ def create_app(
     app.state.dialects = DIALECTS
     if not options.no_ui:  # first, so that the page takes "/"
         app.include_router(ui.router)
+        app.include_router(markdown.router)
     for router in (router for dialect in DIALECTS for router in dialect.routers):
         app.include_router(router)
     for kind in (ApiError, vinotap.VinotapError, HTTPException, RequestValidationError):

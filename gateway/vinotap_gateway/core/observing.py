@@ -62,6 +62,7 @@ class Observe:
             span.update_name(f"{method} {route}")
             span.set_attributes({"http.route": route, "http.response.status_code": status})
             span.end()
-            level = logging.DEBUG if method in ("GET", "HEAD") and status in (200, 304, 503) else logging.INFO
+            only_reads = method in ("GET", "HEAD") or route == "/markdown"
+            level = logging.DEBUG if only_reads and status in (200, 304, 503) else logging.INFO
             tags = {"request_id": request_id, "facts": {"ms": round(1000 * (time.monotonic() - began), 1)}}
             log.log(level, "%s %s %d", method, route, status, extra=tags)
