@@ -7,6 +7,7 @@ NODE_MODULES := clients/node/node_modules/.package-lock.json
 STUBS ?= clients/python
 BUF_VERSION := 1.76.0
 BUF := .tools/buf-$(BUF_VERSION)/node_modules/.bin/buf
+AXE := .tools/axe-core-4.14.1
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 NEWER_OPENVINO := .tools/openvino-2026.5
 CONDA_TOOLS := .tools/grpcurl .tools/valkey-server .tools/llama.cpp
@@ -76,7 +77,7 @@ setup: $(INSTALLED) test-tools .tools/buf-$(BUF_VERSION)
 
 # Tests skip without the programs that they need, except under CI.
 # Chromium, HAProxy, Prometheus, systemd and espeak-ng come from the system.
-test-tools: $(NEWER_OPENVINO) $(if $(shell command -v npm),$(NODE_MODULES)) $(if $(shell command -v micromamba),$(CONDA_TOOLS))
+test-tools: $(NEWER_OPENVINO) $(if $(shell command -v npm),$(NODE_MODULES) $(AXE)) $(if $(shell command -v micromamba),$(CONDA_TOOLS))
 
 $(INSTALLED): EXTRAS := [dev]
 $(RUNNABLE) $(INSTALLED): pyproject.toml constraints.txt
@@ -117,6 +118,9 @@ $(PEERS)/avx2/.built: $(PEERS)/native/.built
 
 $(NODE_MODULES): clients/node/package-lock.json
 	npm ci --prefix clients/node --no-audit --no-fund
+
+$(AXE):
+	npm install --prefix $@ --no-audit --no-fund $(subst core-,core@,$(@F))
 
 # Left alone, micromamba may pick a GPU build, with gigabytes of libraries.
 .tools/llama.cpp: CONDA_BUILD := =*=cpu*

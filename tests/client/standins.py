@@ -104,7 +104,9 @@ class StandIn(
         yield pb.GenerateResponse(accepted=pb.Accepted(id="1", model=name, choices=1))
         yield pb.GenerateResponse(text=name)
         yield pb.GenerateResponse(finish_reason=pb.FINISH_REASON_STOP)
-        yield pb.GenerateResponse(done=pb.Summary(turn=pb.StoredTurn(conversation_id=request.conversation_id)))
+        number = sum(one.conversation_id == request.conversation_id != "" for one, _ in self.seen("Generate"))
+        turn = pb.StoredTurn(conversation_id=request.conversation_id, number=number)
+        yield pb.GenerateResponse(done=pb.Summary(turn=turn))
 
     def GenerateUnary(self, request, context):
         name = self._find("Generate", request.request, context).model.id

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 # Rough seconds for one test, by its folder. Only the order that they give matters.
-_SECONDS = {"benchmarks": 60, "e2e": 8, "models": 8, "tasks": 2}
+_SECONDS = {"benchmarks": 60, "e2e": 8, "page": 8, "models": 8, "tasks": 2}
 _SLOW_SECONDS, _OTHER_SECONDS = 30, 0.1
 
 # Each loads a real model, which takes 20 seconds or more. `make check` has time for only the first.

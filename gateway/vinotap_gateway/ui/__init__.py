@@ -10,7 +10,9 @@ router = APIRouter(include_in_schema=False)
 _FILES = {path.name: path for path in Path(__file__).parent.glob("*.*") if path.suffix != ".py"}
 _HEADERS = {
     # Even if model text got into the markup, it could run nothing and load nothing.
-    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'",
+    "Content-Security-Policy": (
+        "default-src 'self'; img-src 'self' data: blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    ),
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }

@@ -1,43 +1,47 @@
+// Shows the view that the address names, and watches the server's health.
+import { confirmTenant, needsKey } from "./account.js";
+import { patience } from "./api.js";
 import * as chat from "./chat.js";
 import * as compare from "./compare.js";
-import { byId, remembered } from "./dom.js";
+import { byId, setText, sleep } from "./dom.js";
 import { updateModels } from "./models.js";
 import * as status from "./status.js";
+import { tenant } from "./storage.js";
 import * as write from "./write.js";
 
 const VIEWS = { chat, write, compare, status };
-const current = () => (Object.hasOwn(VIEWS, location.hash.slice(1)) ? location.hash.slice(1) : "chat");
-
-let introduced = false;
+const GONE = { status: "unavailable", detail: "The server does not answer." };
 
 function route() {
+  const [wanted, query] = location.hash.slice(1).split("?");
+  const view = Object.hasOwn(VIEWS, wanted) ? wanted : "chat";
+  const isOpen = !needsKey && tenant !== undefined;
   for (const name of Object.keys(VIEWS)) {
-    byId(`${name}-view`).hidden = name !== current();
-    document.querySelector(`nav [href="#${name}"]`).ariaCurrent = name === current() ? "page" : null;
+    byId(`${name}-view`).hidden = !isOpen || name !== view;
+    byId(`${name}-link`).ariaCurrent = name === view ? "page" : null;
   }
-  VIEWS[current()].show();
+  byId("views").hidden = byId("model-choice").hidden = !isOpen;
+  byId("login-view").hidden = !needsKey;
+  document.title = "vinotap";
+  if (needsKey) byId("login").key.focus();
+  if (isOpen) VIEWS[view].show(new URLSearchParams(query));
 }
 
 async function watch() {
-  const gone = { status: "unavailable", detail: "The server does not answer." };
-  const health = await fetch("health").then((response) => response.json()).catch(() => gone);
-  byId("notice").hidden = health.status === "ok";
-  byId("notice").textContent = health.status === "loading" ? `The model is loading. ${health.detail}\u2026` : health.detail;
-  updateModels(health);
-  if (health.status === "ok" && !introduced && byId("login").hidden) {
-    introduced = await chat.serverIsReady().then(() => true, () => false);
+  for (let isConnected = null; ; await sleep(isConnected ? 2000 : 1000)) {
+    if (document.hidden && isConnected) continue;
+    const health = await fetch("health", { signal: patience() }).then((response) => response.json()).catch(() => GONE);
+    const isUp = health.status === "ok";
+    byId("notice").hidden = isUp;
+    setText(byId("notice"), health.status === "loading" ? `The model is loading. ${health.detail}\u2026` : (health.detail ?? ""));
+    const wasConnected = isConnected;
+    const answers = isUp || health.status === "loading";
+    isConnected = answers && !needsKey && (wasConnected || (await confirmTenant()));
+    updateModels(health, isConnected && isUp);
+    if (!needsKey && tenant !== undefined) chat.keepUp(wasConnected !== null && isConnected !== wasConnected);
   }
-  if (health.status === "ok" && introduced) chat.adaptToModel();
-  const watching = current() === "status" && !document.hidden;
-  if (watching) await status.show();
-  setTimeout(watch, watching || health.status !== "ok" || !introduced ? 1000 : 3000);
 }
 
-byId("login").onsubmit = (event) => {
-  event.preventDefault();
-  remembered.set("key", event.target.key.value.trim());
-  location.reload();
-};
 addEventListener("hashchange", route);
 route();
 watch();

@@ -1,68 +1,91 @@
-// The Markdown that chat models write, as DOM nodes. HTML in it stays text, and images are not loaded.
-import { element, table } from "./dom.js";
+// Shows a reply as Markdown, which the gateway renders. Text appears at once, and its formatting follows.
+import { call, patience } from "./api.js";
+import { copyButton } from "./clipboard.js";
+import { byId, element, setChildren, sleep } from "./dom.js";
 
-const INLINE = /`([^`]+)`|\*\*(.+?)\*\*|\*([^*\s][^*]*)\*|\[([^\]]+)\]\((https?:\/\/[^\s)]+)\)/g;
-const ITEM = /^( *)([-*+]|\d+[.)]) +/;
-const STARTS_BLOCK = /^\s*(```|#{1,6} |>|([-*+]|\d+[.)]) |$)/;
-const TABLE_RULE = /^\s*\|?(\s*:?-+:?\s*\|)+[\s:-]*$/;
-const DEEPEST = 8;
+const LEAST_PAUSE_MS = 150;
+const PAUSE_FACTOR = 8; // times the last request's duration, so that a long reply takes little CPU from the model
 
-function inline(text) {
-  const nodes = [];
-  let end = 0;
-  for (const match of text.matchAll(INLINE)) {
-    const [whole, code, strong, emphasis, label, href] = match;
-    nodes.push(text.slice(end, match.index));
-    if (code) nodes.push(element("code", {}, code));
-    else if (href) nodes.push(element("a", { href, rel: "noreferrer", target: "_blank" }, label));
-    else nodes.push(element(strong ? "strong" : "em", {}, ...inline(strong ?? emphasis)));
-    end = match.index + whole.length;
+// Only what is near the screen is rendered, so a long conversation opens as quickly as a short one.
+const nearness = new IntersectionObserver(
+  (entries) => entries.forEach(({ target, isIntersecting }) => target.markdown.setNear(isIntersecting)),
+  { root: byId("scroller"), rootMargin: "200% 0px" },
+);
+
+function decorated(block) {
+  const holder = element("div", { className: "block" }, block);
+  for (const wide of holder.querySelectorAll("pre, table")) wide.tabIndex = 0; // so that a keyboard can scroll it
+  for (const link of holder.querySelectorAll("a:empty")) link.append(link.href);
+  for (const pre of holder.querySelectorAll("pre")) {
+    const language = pre.firstElementChild.className.replace("language-", "");
+    const copy = copyButton("Copy code", () => pre.textContent.replace(/\n$/, ""));
+    const frame = element("div", { className: "code" }, element("div", { className: "bar quiet" }, language, copy));
+    pre.replaceWith(frame);
+    frame.append(pre);
   }
-  return [...nodes, text.slice(end)];
+  return holder;
 }
 
-function takeWhile(lines, test) {
-  const count = lines.findIndex((line) => !test(line));
-  return lines.splice(0, count < 0 ? lines.length : count);
-}
+export class Markdown {
+  node = element("div", { className: "body", dir: "auto", markdown: this });
+  #text = "";
+  #rendered = ""; // the start of the text, as far as #blocks show it
+  #blocks = [];
+  #rest = element("span", { className: "unformatted" });
+  #isNear = false;
+  #isBusy = false;
 
-function list(lines, depth) {
-  const [, indent, marker] = lines[0].match(ITEM);
-  const isNumbered = (text) => /^\s*\d/.test(text);
-  const node = isNumbered(marker) ? element("ol", { start: parseInt(marker) }) : element("ul");
-  while (lines[0]?.match(ITEM)?.[1] === indent && isNumbered(lines[0]) === isNumbered(marker)) {
-    const [first, inside] = [lines.shift().replace(ITEM, ""), `${indent}  `];
-    const more = takeWhile(lines, (line) => !line.trim() || line.startsWith(inside));
-    node.append(element("li", {}, ...blocks([first, ...more.map((line) => line.slice(inside.length))], depth + 1)));
+  constructor() {
+    nearness.observe(this.node);
   }
-  return node;
-}
 
-function block(lines, depth) {
-  if (depth < DEEPEST && ITEM.test(lines[0])) return list(lines, depth);
-  if (depth < DEEPEST && lines[0].startsWith(">")) {
-    const quoted = takeWhile(lines, (line) => line.startsWith(">")).map((line) => line.replace(/^> ?/, ""));
-    return element("blockquote", {}, ...blocks(quoted, depth + 1));
+  set(text) {
+    if (text === this.#text) return;
+    if (!text.startsWith(this.#rendered)) [this.#rendered, this.#blocks] = ["", []];
+    this.#text = text;
+    this.#draw();
+    this.#render();
   }
-  const first = lines.shift();
-  if (first.trim().startsWith("```")) {
-    const code = takeWhile(lines, (line) => !line.trim().startsWith("```"));
-    lines.shift();
-    return element("pre", {}, element("code", {}, code.join("\n")));
-  }
-  if (/^#{1,6} /.test(first)) return element("h3", {}, ...inline(first.replace(/^#+ /, "")));
-  if (/^(-{3,}|\*{3,})$/.test(first)) return element("hr");
-  if (first.includes("|") && TABLE_RULE.test(lines[0] ?? "")) {
-    const cells = (line) => line.trim().replace(/^\||\|$/g, "").split("|").map((cell) => inline(cell.trim()));
-    return table(cells(first), takeWhile(lines, (line) => line.includes("|")).slice(1).map(cells));
-  }
-  return element("p", {}, ...inline([first, ...takeWhile(lines, (line) => !STARTS_BLOCK.test(line))].join("\n")));
-}
 
-function blocks(lines, depth) {
-  const nodes = [];
-  while (takeWhile(lines, (line) => !line.trim()) && lines.length) nodes.push(block(lines, depth));
-  return nodes;
-}
+  setNear(isNear) {
+    this.#isNear = isNear;
+    this.#render();
+  }
 
-export const render = (text) => blocks(text.split(/\r?\n/), 0);
+  dispose() {
+    nearness.unobserve(this.node);
+    this.#isNear = false;
+  }
+
+  #draw() {
+    // The parser drops the spaces that a text ends with, and the next word needs them.
+    const from = this.#rendered.trimEnd().length;
+    this.#rest.textContent = this.#text === this.#rendered ? "" : this.#text.slice(from);
+    this.#rest.remove();
+    setChildren(this.node, this.#blocks.map(({ node }) => node));
+    const last = this.#blocks.at(-1)?.node.querySelectorAll("p, li, td, pre, h1, h2, h3, h4");
+    if (this.#rest.textContent) ([...(last ?? [])].at(-1) ?? this.node).append(this.#rest);
+  }
+
+  async #render() {
+    if (this.#isBusy || !this.#isNear || this.#text === this.#rendered) return;
+    const [text, began] = [this.#text, performance.now()];
+    this.#isBusy = true;
+    const { html } = await call("markdown", { body: { text }, signal: patience() }).catch(() => ({}));
+    if (typeof html === "string" && this.#text.startsWith(text)) this.#adopt(text, html);
+    await sleep(Math.max(LEAST_PAUSE_MS, Math.min(PAUSE_FACTOR * (performance.now() - began), 2000)));
+    this.#isBusy = false;
+    if (text !== this.#text) this.#render(); // after a failure it stays plain, until it changes or comes near again
+  }
+
+  #adopt(text, html) {
+    // The gateway has escaped all of the text's own markup, and the page's security policy would let none of it run.
+    const { content } = element("template", { innerHTML: html });
+    this.#blocks = [...content.children].map((block, index) => {
+      const [source, old] = [block.outerHTML, this.#blocks[index]];
+      return source === old?.source ? old : { source, node: decorated(block) };
+    });
+    this.#rendered = text;
+    this.#draw();
+  }
+}

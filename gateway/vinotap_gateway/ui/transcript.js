@@ -1,0 +1,151 @@
+// The messages of the conversation that is open, with the buttons that copy and revise them.
+import { copyButton } from "./clipboard.js";
+import { button, byId, element, isEnter, setChildren, setText } from "./dom.js";
+import { counted, dotted, rounded } from "./format.js";
+import { Markdown } from "./markdown.js";
+import { isLoading, modelNames } from "./models.js";
+
+const NEAR_THE_END_PX = 60;
+const GROUP_SIZE = 10; // turns whose layout is skipped together; watching each one costs frames
+const ENDINGS = { length: "Cut off at the token limit.", cancelled: "Stopped." };
+
+const [scroller, messages] = ["scroller", "messages"].map(byId);
+let views = new Map(); // by turn id
+let [isFollowing, lastTop] = [true, 0];
+
+function noteOn({ done, finish, reply }) {
+  if (!finish) return isLoading() && !reply.content ? "The model is loading\u2026" : "";
+  if (!done) return ENDINGS[finish] ?? "";
+  return dotted(
+    modelNames().length > 1 && done.model,
+    counted(done.total_tokens, "token"),
+    done.tps && `${rounded(done.tps)} a second`,
+    `first after ${rounded(done.ttft_ms)} ms`,
+    done.dropped_turns && `the first ${counted(done.dropped_turns, "turn")} did not fit the context`,
+    ...(done.warnings ?? []),
+    ENDINGS[finish],
+  );
+}
+
+function bubbleOf({ role, content, images = [], documents = [] }) {
+  return element(
+    "article",
+    { className: role === "user" ? "user" : "other", ariaLabel: role === "user" ? "You" : role },
+    ...images.map((src) => element("img", { src, alt: "An attached image", loading: "lazy" })),
+    ...documents.map((name) => element("div", { className: "file" }, name || "An attached document")),
+    element("p", { dir: "auto" }, content),
+  );
+}
+
+class TurnView {
+  node = element("div", { className: "turn" });
+  #markdown = new Markdown();
+  #thought = element("div", { dir: "auto" });
+  #reasoning = element("details", {}, element("summary", {}, "Reasoning"), this.#thought);
+  #note = element("span", { className: "note quiet" });
+  #asked = element("div", { className: "asked" });
+  #edit = button("Edit", () => this.#startEditing(), "plain revise");
+  #continue = button("Continue", () => this.revise({ continue_reply: true }), "plain revise");
+  #reply = element(
+    "article",
+    { className: "assistant", ariaLabel: "Reply" },
+    this.#reasoning,
+    this.#markdown.node,
+    element(
+      "div",
+      { className: "actions" },
+      this.#continue,
+      copyButton("Copy", () => this.turn.reply.content),
+      button("Regenerate", () => this.revise({}), "plain revise"),
+      this.#note,
+    ),
+  );
+  #isEditing = false;
+  #shown = [];
+
+  constructor(revise) {
+    this.node.append(this.#asked, this.#reply);
+    this.revise = (change) => revise(this.turn, change);
+  }
+
+  update(turn, isLast) {
+    const { messages, reply, finish, done } = turn;
+    const showing = [messages, reply.content, reply.reasoning, finish, done, isLast, !finish && isLoading()];
+    const isReworded = messages !== this.#shown[0];
+    this.turn = turn;
+    if (showing.every((value, index) => value === this.#shown[index])) return;
+    this.#shown = showing;
+    if (isReworded && !this.#isEditing) this.#showQuestion();
+    this.#markdown.set(reply.content);
+    setText(this.#thought, reply.reasoning);
+    setText(this.#note, noteOn(turn));
+    this.#reasoning.hidden = !reply.reasoning;
+    this.#continue.hidden = !(isLast && finish in ENDINGS);
+    this.#reply.classList.toggle("waiting", !finish);
+  }
+
+  dispose() {
+    this.#markdown.dispose();
+  }
+
+  get #question() {
+    return this.turn.messages.findLast(({ role }) => role === "user");
+  }
+
+  #showQuestion() {
+    this.#isEditing = false;
+    setChildren(this.#asked, [...this.turn.messages.map(bubbleOf), ...(this.#question ? [this.#edit] : [])]);
+  }
+
+  #startEditing() {
+    const box = element("textarea", { value: this.#question.content, rows: 3, dir: "auto", ariaLabel: "Edit your message" });
+    const resend = () => this.revise({ question: box.value });
+    const cancel = () => {
+      this.#showQuestion();
+      this.#edit.focus();
+    };
+    box.onkeydown = (event) => {
+      if (event.key === "Escape") cancel();
+      if (!isEnter(event)) return;
+      event.preventDefault();
+      resend();
+    };
+    const buttons = [button("Cancel", cancel, ""), button("Resend", resend, "primary")];
+    this.#isEditing = true;
+    this.#asked.replaceChildren(box, element("div", { className: "bar" }, ...buttons));
+    box.focus();
+  }
+}
+
+export function drawTranscript(conversation, revise) {
+  const [turns, before] = [conversation.turns ?? [], views];
+  views = new Map(turns.map(({ id }) => `${conversation.id}/${id}`).map((id) => [id, before.get(id) ?? new TurnView(revise)]));
+  for (const [id, view] of before) if (!views.has(id)) view.dispose();
+  const ordered = [...views.values()];
+  ordered.forEach((view, index) => view.update(turns[index], index === turns.length - 1));
+  const groups = Array.from({ length: Math.ceil(ordered.length / GROUP_SIZE) }, (_, index) => {
+    const group = messages.children[index] ?? element("div");
+    setChildren(group, ordered.slice(index * GROUP_SIZE, (index + 1) * GROUP_SIZE).map(({ node }) => node));
+    return group;
+  });
+  setChildren(messages, groups);
+  if (scroller.ariaBusy !== String(Boolean(conversation.running))) scroller.ariaBusy = Boolean(conversation.running);
+  byId("system").hidden = !conversation.systemPrompt;
+  setText(byId("system").lastElementChild, conversation.systemPrompt);
+}
+
+export function scrollToEnd() {
+  isFollowing = true;
+  scroller.scrollTop = scroller.scrollHeight;
+  lastTop = scroller.scrollTop;
+}
+
+// The view follows a growing reply until the person scrolls up.
+scroller.onscroll = () => {
+  const { scrollTop, scrollHeight, clientHeight } = scroller;
+  if (scrollTop < lastTop) isFollowing = scrollHeight - scrollTop - clientHeight < 2;
+  else isFollowing ||= scrollHeight - scrollTop - clientHeight < NEAR_THE_END_PX;
+  lastTop = scrollTop;
+};
+const growth = new ResizeObserver(() => isFollowing && scrollToEnd());
+for (const node of [messages, scroller]) growth.observe(node);
