@@ -35,6 +35,7 @@ class Parsed(HTMLParser):
     "text",
     [
         *("2*3*4", "2 * 3 * 4", "a*b*c", "(a+b)*(c+d)*e", "x[i]*y[j]*z", "x**2 + y**2", "2*-3*4", "\u03c0*r*r"),
+        *("2**n + 3**m", "x**y and a**b"),
         *("snake_case_name", "**never closed", "[a](javascript:alert(1))", "[a](//host)", "[1]: https://a.example"),
     ],
 )
@@ -46,6 +47,7 @@ def test_what_is_no_markup_stays_as_it_was_written(text):
     ("text", "html"),
     [
         ("*a* and **2*3**", "<em>a</em> and <strong>2*3</strong>"),
+        ("*Nature*[1], **A**rt, 2*3*4", "<em>Nature</em>[1], <strong>A</strong>rt, 2*3*4"),
         ("**Step 1**: (*so*)", "<strong>Step 1</strong>: (<em>so</em>)"),
         ("\u8fd9\u662f*\u91cd*\u70b9", "\u8fd9\u662f<em>\u91cd</em>\u70b9"),
         ("![a](https://b)", '!<a href="https://b" target="_blank" rel="noreferrer">a</a>'),
@@ -92,7 +94,7 @@ def renderers():
 def test_the_route_gives_up_on_a_slow_text_and_outlives_its_process():
     with Rig() as rig:
         rig.serve("a")
-        http = rig.gateway(keys=["ann"])
+        http = rig.gateway(keys=["ann"], max_values=10**6)
         assert http.post("/markdown", json={"text": "*a*"}).status_code == 401
 
         def html_of(text):
@@ -100,7 +102,7 @@ def test_the_route_gives_up_on_a_slow_text_and_outlives_its_process():
                 "/markdown", json={"text": text}, headers={"authorization": "Bearer ann"}, timeout=60
             ).json()
 
-        assert html_of("[" * 250_000) == {"html": None}
+        assert html_of("[" * 240_000) == {"html": None}
         assert html_of("*\u00e9*") == {"html": "<p><em>\u00e9</em></p>\n"}
         [process] = renderers()
         process.kill()

@@ -1,6 +1,7 @@
 """Changes to what a conversation has stored: a turn answered again, its system prompt, its title, and its deletion."""
 
 import uuid
+from contextlib import closing
 
 import pytest
 
@@ -49,6 +50,18 @@ def test_an_edit_keeps_the_files_and_removes_only_the_turns_that_the_caller_know
     assert reply.usage.prompt_tokens == len(expected)
     [turn] = turns_of(text_service, name)
     assert [part.document.data or part.text for part in turn.messages[0].content] == [b"It rained.", "Was it wet?"]
+
+
+@pytest.mark.parametrize(
+    ("change", "kept"), [({}, "old"), ({"question": "Go on"}, "new"), ({"continue_reply": True}, "new")]
+)
+def test_a_stopped_revision_is_stored_unless_it_only_regenerates(text_service, name, say, change, kept):
+    say(user("Count to fifty."), turn_id="old")
+    options = {"revision": {"turn_id": "old", **change}, "turn_id": "new", "max_tokens": 5000, "ignore_eos": True}
+    with closing(text_service.client.generate([], conversation_id=name, **options)) as events:
+        next(event for event in events if event.text)
+    say(user("And?"), turn_id="next")  # waits for the turn before it
+    assert [turn.id for turn in turns_of(text_service, name)] == [kept, "next"]
 
 
 def test_a_continued_reply_is_the_one_that_was_never_cut(text_service, name, say):

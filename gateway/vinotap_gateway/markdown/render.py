@@ -13,7 +13,7 @@ _DEEPEST = 50
 _LINK = re.compile("https?://|mailto:", re.IGNORECASE)
 # Latin, Greek and Cyrillic only: scripts without spaces, such as Chinese, have all of their emphasis between letters.
 _OPERAND = "0-9A-Za-z\u00b2\u00b3\u00c0-\u04ff"
-_PRODUCT_OR_POWER = re.compile(rf"(?<=[{_OPERAND})\]])(?:\*(?=[{_OPERAND}(\[])|\*\*(?=[0-9]))")
+_PRODUCT_OR_POWER = re.compile(rf"(?<=[{_OPERAND})\]])\*\*?(?=[{_OPERAND}(\[])")
 _LANGUAGES = {alias for _, aliases, *_ in get_all_lexers(plugins=False) for alias in aliases}
 _FORMATTER = HtmlFormatter[str](nowrap=True)
 
@@ -24,8 +24,11 @@ class _Parser(MarkdownIt):
 
 
 def _arithmetic(state: StateInline, silent: bool) -> bool:
-    """Keeps the stars of 2*3*4 and x**2, which CommonMark takes for emphasis."""
+    """Keeps the stars of 2*3*4 and x**2, which CommonMark takes for emphasis, unless they end one."""
     if not (stars := _PRODUCT_OR_POWER.match(state.src, state.pos, state.posMax)):
+        return False
+    last = next((one for one in reversed(state.delimiters) if one.marker == ord("*")), None)
+    if last and last.open and not last.close and last.length == len(stars[0]):  # as in *Nature*[1]
         return False
     if not silent:
         state.pending += stars[0]

@@ -12,6 +12,7 @@ function flawOf(candidate) {
 }
 
 export let needsKey = false;
+export let isLeaving = false; // nothing may hold the reload up
 
 function askForKey(why) {
   if (needsKey) return;
@@ -21,10 +22,16 @@ function askForKey(why) {
   dispatchEvent(new Event("hashchange"));
 }
 
+function reload() {
+  isLeaving = true;
+  location.reload();
+}
+
 function become(newKey, newTenant) {
+  if (newKey !== key && remembered.get("draft")) remembered.set("draftIsAnothers", true); // see drafts.js
   remembered.set("tenant", newTenant);
   if (!remembered.set("key", newKey)) throw new Error("This browser does not let the page keep a key. Allow site data.");
-  location.reload();
+  reload();
 }
 
 // True once the page shows the right tenant's work. The operator may have given the key to another since.
@@ -52,5 +59,5 @@ byId("sign-out").onclick = () => {
   become(null, null);
 };
 api.addEventListener("unauthorized", () => askForKey(key && "The server no longer takes the saved key."));
-addEventListener("storage", () => remembered.get("key", "") !== key && location.reload());
+addEventListener("storage", () => remembered.get("key", "") !== key && reload());
 if (flawOf(key)) askForKey(flawOf(key));

@@ -12,14 +12,17 @@ const inWords = (message) => (error) => {
   throw error.name === "AbortError" ? error : new Error(message);
 };
 
-export async function request(path, { body, signal, as = key } = {}) {
+// For a service that is down, the gateway quotes gRPC, whose words are for an operator.
+const messageOf = ({ code, message }) => (code === "unavailable" ? "The service does not answer." : message);
+
+async function request(path, { body, signal, as = key } = {}) {
   const headers = { "Content-Type": "application/json", ...(as && { Authorization: `Bearer ${as}` }) };
   const options = { method: body ? "POST" : "GET", body: JSON.stringify(body, wellFormed), headers, signal };
   const response = await fetch(path, options).catch(inWords("The server does not answer."));
   if (response.ok) return response;
   if (response.status === 401 && as === key) api.dispatchEvent(new Event("unauthorized"));
   const { error } = await response.json().catch(() => ({}));
-  const message = error?.message ?? error ?? `The server answered ${response.status}.`;
+  const message = error?.message ? messageOf(error) : `The server answered ${response.status}.`;
   throw Object.assign(new Error(message), { status: response.status });
 }
 
@@ -39,7 +42,7 @@ export async function* events(path, body, signal) {
     for (const line of lines.filter((one) => one.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
       const event = JSON.parse(line.slice("data: ".length));
-      if (event.error || event.type === "error") throw new Error((event.error ?? event).message);
+      if (event.error || event.type === "error") throw new Error(messageOf(event.error ?? event));
       yield event;
     }
   }

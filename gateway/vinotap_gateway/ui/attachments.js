@@ -17,13 +17,14 @@ function objectionTo(file) {
 
 function attach(files, conversation = current) {
   if (!files.length) return;
-  conversation.error = [...files].map(objectionTo).filter(Boolean).join(" ");
-  conversation.edit({ files: [...conversation.draft.files, ...[...files].filter((file) => !objectionTo(file))] });
+  const objections = [...files].map(objectionTo).filter(Boolean);
+  conversation.error = objections.length ? new Error(objections.join(" ")) : null;
+  conversation.setDraft({ files: [...conversation.draft.files, ...[...files].filter((file) => !objectionTo(file))] });
 }
 
 function chipOf(file) {
   const remove = button("\u00d7", () => {
-    current.edit({ files: current.draft.files.filter((other) => other !== file) });
+    current.setDraft({ files: current.draft.files.filter((other) => other !== file) });
     byId("question").focus();
   });
   remove.ariaLabel = `Remove ${file.name}`;
@@ -45,6 +46,7 @@ async function recordVoiceNote(conversation) {
   try {
     recorder = new MediaRecorder(microphone);
     record.textContent = "End the recording";
+    changed();
     const { data } = await new Promise((resolve) => Object.assign(recorder, { ondataavailable: resolve }).start());
     attach([new File([data], "Voice note", { type: data.type })], conversation);
   } finally {
@@ -56,7 +58,7 @@ async function recordVoiceNote(conversation) {
 record.onclick = () => {
   if (recorder) return recorder.stop();
   recordVoiceNote(current).catch((error) => {
-    current.error = `The microphone cannot be used: ${error.message}`;
+    current.error = new Error(`The microphone cannot be used: ${error.message}`);
     changed();
   });
 };
@@ -65,7 +67,10 @@ picker.onchange = () => {
   attach(picker.files);
   picker.value = "";
 };
-byId("question").onpaste = (event) => attach(event.clipboardData.files);
+byId("question").onpaste = ({ clipboardData: { files, types } }) => {
+  // Word and Excel add a picture of the text that was copied.
+  if (!(types.includes("text/plain") && types.includes("text/html"))) attach(files);
+};
 byId("chat-view").ondragover = (event) => event.preventDefault();
 byId("chat-view").ondrop = (event) => {
   if (event.dataTransfer.files.length) event.preventDefault();

@@ -1,31 +1,26 @@
 // The Chat view: opens the conversation in the address, and sends its messages.
+import { isLeaving } from "./account.js";
 import { drawAttachments, isRecording } from "./attachments.js";
-import { changed, onChange } from "./conversation.js";
-import { allConversations, ask, conversationOf, list, refreshList, sync } from "./conversations.js";
+import { changed, onChange, questionOf } from "./conversation.js";
+import { allConversations, conversationOf, follow, list, refreshList, rename, sync } from "./conversations.js";
 import { byId, isEnter, setText, swap } from "./dom.js";
 import { counted, dotted } from "./format.js";
 import { onAbilities } from "./models.js";
 import { chosenSettings, showSettings } from "./settings.js";
 import { addressOf, drawSidebar, expiresSoon, expiryOf } from "./sidebar.js";
-import { newId, ofTab } from "./storage.js";
+import { newId } from "./storage.js";
 import { drawTranscript, scrollToEnd } from "./transcript.js";
+import { drawUnanswered } from "./unanswered.js";
 
 const [view, question, send, stop] = ["chat-view", "question", "send", "stop"].map(byId);
-const tab = ofTab("view");
+const blank = Object.assign(conversationOf(""), { turns: [] }); // holds the draft at "#chat", and is never sent
 
-let blank = blankConversation(tab.get("blank", newId())); // the one at "#chat", until its first message
 let current = blank;
 let isDrawDue = false;
 
-function blankConversation(id) {
-  tab.set("blank", id);
-  return Object.assign(conversationOf(id), { turns: [] });
-}
-
 function placeholder() {
   if (!current.turns) return list.error || current.error ? "This conversation cannot be opened now." : "Loading\u2026";
-  if (current.turns.length) return "";
-  if (current.unconfirmed) return "Your message has no reply yet. It is in the box below, ready to be sent again.";
+  if (current.turns.length || current.unanswered.length) return "";
   if (current === blank || current.hasUnsentWork) return "Ask a question to begin. You can also attach, paste or drop a file.";
   return "There is no such conversation. It may have expired or been deleted.";
 }
@@ -34,6 +29,7 @@ function draw() {
   isDrawDue = false;
   drawSidebar(current, blank);
   drawTranscript(current, revise);
+  drawUnanswered(current, resend);
   drawAttachments(current);
   const title = current === blank ? "New conversation" : current.title;
   if (!view.hidden) document.title = dotted(current !== blank && title, "vinotap");
@@ -41,9 +37,9 @@ function draw() {
   setText(byId("expiry"), expiryOf(current));
   byId("expiry").classList.toggle("error", expiresSoon(current));
   setText(byId("placeholder"), placeholder());
-  setText(byId("chat-error"), current.error);
+  setText(byId("chat-error"), current.error?.message ?? "");
   swap(...(current.running ? [send, stop] : [stop, send]), question);
-  send.disabled = !current.turns;
+  send.disabled = !current.turns || isRecording();
 }
 
 // The box changes at once, or a key pressed before the next frame would bring its old text back.
@@ -53,27 +49,37 @@ function drawSoon() {
   isDrawDue = true;
 }
 
-function start(revision) {
-  ask(current, chosenSettings(), revision);
-  drawSoon();
+function start(answering) {
   scrollToEnd();
   question.focus();
+  return follow(current, answering);
 }
 
 function submit() {
   const { turns, running, draft } = current;
-  if (!turns || running || !(draft.text.trim() || draft.files.length)) return;
+  if (!turns || running || isRecording() || !(draft.text.trim() || draft.files.length)) return;
   if (current === blank) {
+    current = Object.assign(conversationOf(newId()), { turns: [], draft: blank.takeDraft() });
+    blank.error = null;
     history.replaceState(null, "", (byId("chat-link").href = addressOf(current)));
-    blank = blankConversation(newId());
   }
-  start();
+  start(current.send(chosenSettings()));
 }
 
-function revise(turn, change) {
-  const later = current.turns.length - 1 - current.turns.indexOf(turn);
-  if (current.running || (later && !confirm(`This also removes the ${counted(later, "turn")} after it. Go on?`))) return;
-  start({ ...change, turn_id: turn.id, later_turns: later });
+function resend(unanswered) {
+  if (current.turns && !current.running) start(current.resend(chosenSettings(), unanswered));
+}
+
+async function revise(turn, change) {
+  const conversation = current;
+  const { turns, running } = conversation;
+  const later = turns.length - 1 - turns.indexOf(turn);
+  if (running || (later && !confirm(`This also removes the ${counted(later, "turn")} after it. Go on?`))) return;
+  await start(conversation.revise(chosenSettings(), { ...change, turn_id: turn.id, later_turns: later }));
+  // A title that was taken from the first question follows it.
+  const [oldTitle, title] = [turn, conversation.turns[0] ?? turn].map((one) => [...(questionOf(one)?.content ?? "")].slice(0, 80).join(""));
+  const isOutdated = turn === turns[0] && title !== oldTitle && conversation.stored?.title === oldTitle;
+  if (isOutdated) await rename(conversation, title).catch(() => {}); // the old title is still a title
 }
 
 function showSidebar(isShown) {
@@ -96,7 +102,8 @@ export function show(query) {
 }
 
 // Called after each check of the server's health, and when the person comes back to the tab.
-export function keepUp(mayHaveChanged) {
+export function keepUp(mayHaveChanged, isBack) {
+  for (const one of isBack ? allConversations() : []) one.error = null;
   const hasFailed = list.error || (!current.turns && current.error);
   if (mayHaveChanged || hasFailed) (current === blank ? refreshList : sync)(current);
   drawSoon(); // for the times of expiry
@@ -106,14 +113,16 @@ byId("composer").onsubmit = (event) => {
   event.preventDefault();
   submit();
 };
-question.oninput = () => current.edit({ text: question.value });
+question.oninput = () => current.setDraft({ text: question.value });
 question.onkeydown = (event) => {
   if (event.key === "Escape") current.running?.abort();
   if (!isEnter(event)) return;
   event.preventDefault();
   submit();
 };
-stop.onclick = () => current.running?.abort();
+stop.onclick = ({ detail: clicks }) => {
+  if (clicks < 2) current.running?.abort(); // not the second half of a double click on Send
+};
 byId("search").oninput = changed;
 byId("show-settings").onclick = () => showSettings(current);
 byId("show-sidebar").onclick = () => {
@@ -129,8 +138,7 @@ byId("sidebar").onclick = ({ target }) => {
 document.addEventListener("visibilitychange", () => !document.hidden && !view.hidden && keepUp(true));
 // Files that were never sent are only in memory.
 addEventListener("beforeunload", (event) => {
-  const hasLooseFiles = ({ draft, unconfirmed }) => draft.files.length && !unconfirmed?.isInDraft;
-  if (isRecording() || allConversations().some(hasLooseFiles)) event.preventDefault();
+  if (!isLeaving && (isRecording() || allConversations().some(({ draft }) => draft.files.length))) event.preventDefault();
 });
 onChange(drawSoon);
 onAbilities(drawSoon);

@@ -102,7 +102,9 @@ form.onsubmit = async (event) => {
   swap(stop, go);
   if (!entropic.querySelector(".chosen")) choose(entropic.querySelector(".upset") ?? entropic.querySelector("mark"));
 };
-stop.onclick = () => running?.abort();
+stop.onclick = ({ detail: clicks }) => {
+  if (clicks < 2) running?.abort(); // not the second half of a double click on Write both
+};
 byId("compare-view").onkeydown = ({ key }) => {
   if (key === "Escape") running?.abort();
 };

@@ -1,52 +1,57 @@
 // One conversation: its turns, its unsent draft, and the reply that is being made, which goes on while another is shown.
 import { events } from "./api.js";
-import { fieldsOf, ofKind, previewOf } from "./files.js";
-import { newId, ofTab, outbox } from "./storage.js";
+import { fieldsOf, kindOf, ofKind, previewOf } from "./files.js";
+import { newId, ofTab, ofTenant, outbox } from "./storage.js";
 
-export const drafts = ofTab("chat");
+// A tab's own copy of a draft keeps other tabs from changing it. The shared one outlasts the tab.
+const [ownDrafts, sharedDrafts] = [ofTab("chat"), ofTenant("chat")];
+const NO_DRAFT = { text: "", system: null, edits: {} }; // a system prompt of null is unchanged; edits are by turn id
+
+export const idsOfDrafts = () => [...ownDrafts.names(), ...sharedDrafts.names()];
 
 const changes = new EventTarget();
 export const onChange = (listener) => changes.addEventListener("change", listener);
 export const changed = () => changes.dispatchEvent(new Event("change"));
 
+export const questionOf = ({ messages }) => messages.findLast(({ role }) => role === "user");
+
+export function messageOf({ text, files }) {
+  const documents = files.filter((file) => kindOf(file) !== "image").map(({ name }) => name);
+  return { role: "user", content: text, images: ofKind(files, "image").map(previewOf), documents };
+}
+
 // A turn is { id, messages, reply, finish }, with the `done` event if this tab got it.
-function turnsOf({ history, replies }) {
+function parse({ history, replies }) {
   let start = history.findIndex(({ role }) => role !== "system");
-  return replies.map(({ turn_id: id, index, finish_reason: finish }) => {
+  const system = history.slice(0, start).map(({ content }) => content).join("\n");
+  const turns = replies.map(({ turn_id: id, index, finish_reason: finish }) => {
     const messages = history.slice(start, index);
     start = index + 1;
     return { id, messages, reply: { reasoning: "", ...history[index] }, finish };
   });
+  return { system, turns };
 }
 
-function askedWith(text, files) {
-  const documents = files.filter((file) => !ofKind([file], "image").length).map(({ name }) => name);
-  return [{ role: "user", content: text, images: ofKind(files, "image").map(previewOf), documents }];
-}
-
-function reworded(messages, text) {
-  const last = messages.findLast(({ role }) => role === "user");
-  return messages.map((one) => (one === last && text !== undefined ? { ...one, content: text } : one));
-}
+const hasTurn = (turns, id) => Boolean(turns?.some((turn) => turn.id === id));
 
 export class Conversation {
   stored = null; // its entry in the service's list
   turns = null; // until they are read
   system = "";
   running = null; // the reply's AbortController
-  unconfirmed = null; // the question in the outbox
+  unconfirmed = []; // its part of the outbox; a revision is there too, with no text or files
   touchedAt = 0;
-  error = "";
+  error = null;
   version = 0; // rises with each change, so that a history which was read before it is not shown
 
   constructor(id) {
     this.id = id;
-    this.draft = { text: "", system: null, ...drafts.get(id), files: [] }; // a system prompt of null is unchanged
+    this.draft = { ...(ownDrafts.get(id) ?? sharedDrafts.get(id) ?? NO_DRAFT), files: [] };
   }
 
   get title() {
     const first = this.turns?.[0]?.messages[0];
-    const unsent = first?.content || first?.documents?.[0] || this.unconfirmed?.text || this.draft.text;
+    const unsent = first?.content || first?.documents?.[0] || this.unconfirmed[0]?.text || this.draft.text;
     return this.stored?.title || unsent.slice(0, 80) || "Untitled";
   }
 
@@ -54,114 +59,138 @@ export class Conversation {
     return this.draft.system ?? this.system;
   }
 
+  get unanswered() {
+    return this.unconfirmed.filter(({ turnId, text, files }) => (text || files.length) && !hasTurn(this.turns, turnId));
+  }
+
   get hasUnsentWork() {
-    return Boolean(this.running || this.unconfirmed || this.draft.text || this.draft.files.length);
+    return Boolean(this.running || this.unconfirmed.length || this.draft.text || this.draft.files.length);
   }
 
   setDraft(parts) {
-    const { text, system } = Object.assign(this.draft, parts);
-    drafts.set(this.id, text || system !== null ? { text, system } : null);
+    const isSharedOurs = sharedDrafts.get(this.id)?.text === this.draft.text;
+    const { files, ...kept } = (this.draft = { ...this.draft, ...parts });
+    const isEmpty = !kept.text && kept.system === null && !Object.keys(kept.edits).length;
+    if (!isEmpty || isSharedOurs) sharedDrafts.set(this.id, isEmpty ? null : kept);
+    ownDrafts.set(this.id, isEmpty && !sharedDrafts.get(this.id) ? null : kept);
     changed();
   }
 
-  // A person's own change. The question in the outbox is then no longer the one in the draft.
-  edit(parts) {
-    if (this.unconfirmed?.isInDraft) this.#confirm();
-    this.setDraft(parts);
+  // Null ends the editing of that turn.
+  setEdit(turnId, text) {
+    const { [turnId]: _, ...others } = this.draft.edits;
+    this.setDraft({ edits: text === null ? others : { ...others, [turnId]: text } });
+  }
+
+  takeDraft() {
+    const { draft } = this;
+    this.setDraft({ ...NO_DRAFT, files: [] });
+    return draft;
+  }
+
+  addToDraft({ text, files = [] }) {
+    this.setDraft({ text: [text, this.draft.text].filter(Boolean).join("\n\n"), files: [...files, ...this.draft.files] });
+  }
+
+  // Takes questions out of the outbox: those that `isSettled` by their turn's id.
+  settle(isSettled) {
+    for (const { turnId } of this.unconfirmed.filter(({ turnId }) => isSettled(turnId))) outbox.remove(turnId);
+    this.unconfirmed = this.unconfirmed.filter(({ turnId }) => !isSettled(turnId));
+    changed();
   }
 
   forget() {
     this.running?.abort();
     this.version += 1;
-    this.#confirm();
-    Object.assign(this, { stored: null, turns: [], system: "", error: "", isDeleted: true });
-    this.setDraft({ text: "", files: [], system: null });
+    this.settle(() => true);
+    Object.assign(this, { stored: null, turns: [], system: "", error: null, isDeleted: true });
+    sharedDrafts.set(this.id, null);
+    this.takeDraft();
   }
 
-  // Takes what the service has. With `isFinal` false, it waits for a stopped turn that this tab still shows.
+  // Takes what the service has. Unless this try `isFinal`, it waits for a stopped turn that this tab still shows.
   adopt(history, isFinal) {
-    const turns = history ? turnsOf(history) : [];
-    const has = (list) => list?.some(({ id }) => id === this.unconfirmed?.turnId);
-    if (!isFinal && has(this.turns) && !has(turns)) return;
+    const { system, turns } = history ? parse(history) : { system: "", turns: [] };
+    if (!isFinal && this.unconfirmed.some(({ turnId }) => hasTurn(this.turns, turnId) && !hasTurn(turns, turnId))) return;
     const before = new Map(this.turns?.map((turn) => [turn.id, turn]));
-    const opening = history?.history.slice(0, history.history.findIndex(({ role }) => role !== "system")) ?? [];
-    this.turns = turns.map((turn) => ({ done: before.get(turn.id)?.done, ...turn }));
-    this.system = opening.map(({ content }) => content).join("\n");
-    if (this.draft.system === this.system && history) this.setDraft({ system: null });
-    if (has(turns)) this.#takeOutOfDraft();
-    else this.#returnToDraft(isFinal);
-    changed();
+    Object.assign(this, { system, turns: turns.map((turn) => ({ done: before.get(turn.id)?.done, ...turn })) });
+    if (history && this.draft.system === system) this.setDraft({ system: null });
+    for (const [turnId, text] of Object.entries(this.draft.edits).filter(([id]) => !hasTurn(turns, id))) {
+      this.setEdit(turnId, null);
+      if (!turns.some((turn) => questionOf(turn)?.content === text)) this.addToDraft({ text }); // its turn is gone
+    }
+    const waiting = new Set(this.unanswered.map(({ turnId }) => turnId));
+    this.settle((turnId) => hasTurn(turns, turnId) || (isFinal && !waiting.has(turnId)));
   }
 
-  // Sends the draft, or with a `revision` answers a stored turn again. True if the page now shows what was stored.
-  async ask(options, revision) {
-    const { text, files } = revision ? { text: revision.question ?? "", files: [] } : this.draft;
-    // The same question keeps its id, so that it is not answered twice if it was stored after all.
-    const turnId = (!revision && this.unconfirmed?.isInDraft && this.unconfirmed.turnId) || newId();
-    const [before, system] = [this.turns, this.draft.system];
-    const kept = before.slice(0, revision ? before.findIndex(({ id }) => id === revision.turn_id) : before.length);
-    const start = revision?.continue_reply ? before[kept.length].reply : { content: "", reasoning: "" };
-    const messages = revision ? reworded(before[kept.length].messages, revision.question) : askedWith(text, files);
-    const turn = { id: turnId, messages, reply: { ...start } };
-    const unconfirmed = { conversationId: this.id, turnId, text, files, sentAt: Date.now() };
-    Object.assign(this, { turns: [...kept, turn], running: new AbortController(), unconfirmed, error: "", isDeleted: false });
-    this.touchedAt = Date.now();
+  // Each of these resolves to true if the page then shows what the service has stored.
+  async send(options) {
+    const question = { turnId: newId(), text: this.draft.text, files: this.draft.files };
+    this.setDraft({ text: "", files: [] });
+    return this.resend(options, question);
+  }
+
+  // The question keeps its turn's id, so it is not answered twice if it was stored after all.
+  resend(options, question) {
+    const turn = { id: question.turnId, messages: [messageOf(question)], reply: { content: "", reasoning: "" } };
+    return this.#answer(options, question, [...this.turns, turn]);
+  }
+
+  revise(options, revision) {
+    const index = this.turns.findIndex(({ id }) => id === revision.turn_id);
+    const old = this.turns[index];
+    const reworded = (one) => (one === questionOf(old) ? { ...one, content: revision.question ?? one.content } : one);
+    const reply = revision.continue_reply ? { ...old.reply } : { content: "", reasoning: "" };
+    const turn = { id: newId(), messages: old.messages.map(reworded), reply };
+    return this.#answer(options, { turnId: turn.id, text: "", files: [] }, [...this.turns.slice(0, index), turn], revision);
+  }
+
+  // Shows `turns` while the last of them is answered.
+  async #answer(options, { turnId, text, files }, turns, revision) {
+    const [before, turn, { system }] = [this.turns, turns.at(-1), this.draft];
+    const question = { conversationId: this.id, turnId, text, files, sentAt: Date.now() };
+    const isResent = this.unconfirmed.some((one) => one.turnId === turnId);
+    let hasBegun = false;
+    this.unconfirmed = [...this.unconfirmed.filter((one) => one.turnId !== turnId), question];
+    Object.assign(this, { turns, running: new AbortController(), error: null, isDeleted: false, touchedAt: Date.now() });
     this.version += 1;
     changed();
     try {
-      if (!revision) this.draft = { ...this.draft, text: "", files: [] };
-      await outbox.put(unconfirmed);
-      this.setDraft({}); // only now, or a reload could find the question in neither place
+      await outbox.put(question);
+      const asked = revision ? { revision } : { message: text, ...(await fieldsOf(files, options.detail)) };
       const prompt = { system_prompt: system, clear_system_prompt: system === "" };
-      const question = revision ? { revision } : { message: text, ...(await fieldsOf(files, options.detail)) };
-      await this.#stream(turn, { ...options, ...prompt, ...question, session_id: this.id, turn_id: turnId });
+      const body = { ...options, ...prompt, ...asked, session_id: this.id, turn_id: turnId };
+      for await (const event of events("chat", body, this.running.signal)) {
+        if (revision && !hasBegun) this.settle((id) => id === revision.turn_id); // the service has found that turn
+        hasBegun = true;
+        if (event.type === "done") Object.assign(turn, { done: event, finish: event.finish_reason });
+        else turn.reply[event.type === "token" ? "content" : "reasoning"] += event.text;
+        changed();
+      }
       this.system = system ?? this.system;
       if (this.draft.system === system) this.setDraft({ system: null });
-      this.#confirm();
+      if (revision?.question !== undefined) this.setEdit(revision.turn_id, null);
+      this.settle((id) => id === turnId);
+      if (turn.done.turn < turns.length) this.error = new Error("Earlier turns had expired or been removed, so the model did not see them.");
       // The service has more to tell if it transcribed a recording, or if another tab added turns.
-      return !ofKind(files, "recording").length && turn.done.turn === this.turns.length;
+      return !ofKind(files, "recording").length && turn.done.turn === turns.length;
     } catch (error) {
       if (this.isDeleted) return true;
-      if (error.name !== "AbortError") this.error = error.message;
+      const isStopped = error.name === "AbortError";
+      const isRegenerated = revision && revision.question === undefined && !revision.continue_reply;
+      this.error = isStopped ? null : error;
       turn.finish = "cancelled";
-      if (turn.reply.content === start.content && turn.reply.reasoning === start.reasoning) {
-        this.turns = before; // the service keeps no reply that had not begun
-        this.#returnToDraft(false);
+      // The service keeps a stopped reply if it had begun, but never in the place of a whole one to the same question.
+      if (!isStopped || !hasBegun || isRegenerated) this.turns = before;
+      // Certainly not stored, so it can be changed. Any other question waits in the outbox.
+      if (!hasBegun && (error.status || (isStopped && !isResent))) {
+        this.settle((id) => id === turnId);
+        this.addToDraft(question);
       }
       return false;
     } finally {
       this.running = null;
       changed();
     }
-  }
-
-  async #stream(turn, body) {
-    for await (const event of events("chat", body, this.running.signal)) {
-      if (event.type === "done") Object.assign(turn, { done: event, finish: event.finish_reason });
-      else turn.reply[event.type === "token" ? "content" : "reasoning"] += event.text;
-      changed();
-    }
-  }
-
-  #confirm() {
-    if (this.unconfirmed) outbox.remove(this.id);
-    this.unconfirmed = null;
-  }
-
-  // It stays in the outbox until the person changes it, since a draft's files do not outlast a reload.
-  #returnToDraft(isFinal) {
-    if (!this.unconfirmed || this.unconfirmed.isInDraft) return;
-    const { text, files } = this.unconfirmed;
-    if (!(text || files.length)) return isFinal && this.#confirm();
-    const other = this.draft.text === text ? "" : this.draft.text;
-    if (other || this.draft.files.length) this.#confirm();
-    else this.unconfirmed.isInDraft = true;
-    this.setDraft({ text: [text, other].filter(Boolean).join("\n\n"), files: [...files, ...this.draft.files] });
-  }
-
-  #takeOutOfDraft() {
-    const { isInDraft, text } = this.unconfirmed;
-    if (isInDraft || (text && text === this.draft.text)) this.setDraft({ text: "", files: [] });
-    this.#confirm();
   }
 }

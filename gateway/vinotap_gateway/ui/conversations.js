@@ -1,6 +1,6 @@
 // All of the tenant's conversations, kept in step with the service and with the page's other tabs.
 import { call, patience } from "./api.js";
-import { changed, Conversation, drafts } from "./conversation.js";
+import { changed, Conversation, idsOfDrafts } from "./conversation.js";
 import { sleep } from "./dom.js";
 import { outbox, tenant } from "./storage.js";
 
@@ -56,21 +56,23 @@ export async function sync(conversation) {
     try {
       const history = conversation.stored && (await historyOf(conversation));
       if (!isCurrent()) return;
-      if (conversation.turns === null) conversation.error = "";
+      if (conversation.turns === null) conversation.error = null;
       conversation.adopt(history, delay === null);
     } catch (error) {
-      conversation.error = error.message;
+      conversation.error = error;
       return changed();
     }
-    if (!conversation.unconfirmed || delay === null) return;
+    if (!conversation.unconfirmed.length || delay === null) return;
     await sleep(delay);
     if (!isCurrent()) return;
   }
 }
 
-export async function ask(conversation, options, revision) {
-  await ((await conversation.ask(options, revision)) ? refreshList() : sync(conversation));
+// `answering` is a conversation's `send`, `resend` or `revise`.
+export async function follow(conversation, answering) {
+  const isInStep = await answering;
   tabs.postMessage({ id: conversation.id });
+  await (isInStep ? refreshList() : sync(conversation));
 }
 
 export async function rename({ id }, title) {
@@ -87,19 +89,24 @@ export async function remove(conversation) {
   await refreshList();
 }
 
-tabs.onmessage = ({ data: { id, isDeleted } }) => {
+async function readOutbox(isWanted = () => true) {
+  const questions = (await outbox.all())?.sort((a, b) => a.sentAt - b.sentAt);
+  for (const id of questions ? new Set([...known.keys(), ...questions.map((one) => one.conversationId)]) : []) {
+    const conversation = conversationOf(id);
+    if (conversation.running || !isWanted(id)) continue;
+    conversation.unconfirmed = questions.filter((one) => one.conversationId === id);
+    conversation.touchedAt ||= conversation.unconfirmed.at(-1)?.sentAt ?? 0;
+  }
+  changed();
+}
+
+tabs.onmessage = async ({ data: { id, isDeleted } }) => {
+  if (isDeleted) known.get(id)?.forget();
+  await readOutbox((other) => other === id);
   const conversation = known.get(id);
-  if (isDeleted) conversation?.forget();
-  if (conversation?.turns || conversation?.unconfirmed) sync(conversation);
+  if (conversation?.turns || conversation?.unconfirmed.length) sync(conversation);
   else refreshList();
 };
 
-drafts.names().forEach(conversationOf);
-const restored = outbox.all().then((questions) => {
-  for (const question of questions) {
-    const conversation = conversationOf(question.conversationId);
-    conversation.unconfirmed ??= question;
-    conversation.touchedAt ||= question.sentAt;
-  }
-  changed();
-});
+idsOfDrafts().forEach(conversationOf);
+const restored = readOutbox();

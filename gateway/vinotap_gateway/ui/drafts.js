@@ -3,8 +3,8 @@ import { newId, ofTab, ofTenant, remembered, tenant } from "./storage.js";
 
 const [saved, tab] = [ofTenant("drafts"), ofTab("view")];
 
-// The first release kept one text, for whoever was signed in.
-const released = tenant !== undefined && remembered.get("draft", "");
+// The first release kept one text, for whoever was signed in. It is theirs only if their key still works.
+const released = tenant !== undefined && !remembered.get("draftIsAnothers") && remembered.get("draft", "");
 if (released && saved.set(newId(), { text: released, savedAt: Date.now() })) remembered.set("draft", null);
 
 export const allDrafts = () =>

@@ -38,7 +38,8 @@ async function watch() {
     const answers = isUp || health.status === "loading";
     isConnected = answers && !needsKey && (wasConnected || (await confirmTenant()));
     updateModels(health, isConnected && isUp);
-    if (!needsKey && tenant !== undefined) chat.keepUp(wasConnected !== null && isConnected !== wasConnected);
+    const hasChanged = wasConnected !== null && isConnected !== wasConnected;
+    if (!needsKey && tenant !== undefined) chat.keepUp(hasChanged, hasChanged && isConnected);
   }
 }
 

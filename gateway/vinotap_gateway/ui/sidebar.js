@@ -26,8 +26,8 @@ const activeAt = ({ stored, touchedAt }) => Math.max(stored?.activeAt ?? 0, touc
 
 function stateOf(conversation) {
   if (conversation.running) return "Replying\u2026";
-  if (conversation.error) return "Failed";
-  if (conversation.hasUnsentWork && !conversation.stored) return "Not sent";
+  if (conversation.unanswered.length) return "No reply yet";
+  if (conversation.draft.text || conversation.draft.files.length) return "Draft";
   return expiresSoon(conversation) ? expiryOf(conversation) : "";
 }
 

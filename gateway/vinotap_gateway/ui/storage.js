@@ -58,7 +58,7 @@ async function inOutbox(work) {
   try {
     database ??= resultOf(
       Object.assign(indexedDB.open(`vinotap/${tenant}`), {
-        onupgradeneeded: ({ target }) => target.result.createObjectStore("outbox", { keyPath: "conversationId" }),
+        onupgradeneeded: ({ target }) => target.result.createObjectStore("outbox", { keyPath: "turnId" }),
       }),
     );
     const transaction = (await database).transaction("outbox", "readwrite");
@@ -67,7 +67,7 @@ async function inOutbox(work) {
     await ended;
     return result;
   } catch {
-    return [];
+    return null;
   }
 }
 
@@ -75,5 +75,5 @@ async function inOutbox(work) {
 export const outbox = {
   all: () => inOutbox((store) => store.getAll()),
   put: (question) => inOutbox((store) => store.put(question)),
-  remove: (conversationId) => inOutbox((store) => store.delete(conversationId)),
+  remove: (turnId) => inOutbox((store) => store.delete(turnId)),
 };

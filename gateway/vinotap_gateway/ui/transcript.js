@@ -1,5 +1,6 @@
 // The messages of the conversation that is open, with the buttons that copy and revise them.
 import { copyButton } from "./clipboard.js";
+import { questionOf } from "./conversation.js";
 import { button, byId, element, isEnter, setChildren, setText } from "./dom.js";
 import { counted, dotted, rounded } from "./format.js";
 import { Markdown } from "./markdown.js";
@@ -27,7 +28,7 @@ function noteOn({ done, finish, reply }) {
   );
 }
 
-function bubbleOf({ role, content, images = [], documents = [] }) {
+export function bubbleOf({ role, content, images = [], documents = [] }) {
   return element(
     "article",
     { className: role === "user" ? "user" : "other", ariaLabel: role === "user" ? "You" : role },
@@ -60,22 +61,25 @@ class TurnView {
       this.#note,
     ),
   );
-  #isEditing = false;
+  #box = null; // while the question is edited
   #shown = [];
 
-  constructor(revise) {
+  constructor(conversation, revise) {
+    this.conversation = conversation;
     this.node.append(this.#asked, this.#reply);
     this.revise = (change) => revise(this.turn, change);
   }
 
   update(turn, isLast) {
     const { messages, reply, finish, done } = turn;
-    const showing = [messages, reply.content, reply.reasoning, finish, done, isLast, !finish && isLoading()];
+    const edit = this.conversation.draft.edits[turn.id];
+    const showing = [messages, edit === undefined, reply.content, reply.reasoning, finish, done, isLast, !finish && isLoading()];
     const isReworded = messages !== this.#shown[0];
     this.turn = turn;
     if (showing.every((value, index) => value === this.#shown[index])) return;
     this.#shown = showing;
-    if (isReworded && !this.#isEditing) this.#showQuestion();
+    if (edit !== undefined) this.#box ??= this.#showEditor(edit);
+    else if (isReworded || this.#box) this.#showQuestion();
     this.#markdown.set(reply.content);
     setText(this.#thought, reply.reasoning);
     setText(this.#note, noteOn(turn));
@@ -88,38 +92,41 @@ class TurnView {
     this.#markdown.dispose();
   }
 
-  get #question() {
-    return this.turn.messages.findLast(({ role }) => role === "user");
-  }
-
   #showQuestion() {
-    this.#isEditing = false;
-    setChildren(this.#asked, [...this.turn.messages.map(bubbleOf), ...(this.#question ? [this.#edit] : [])]);
+    this.#box = null;
+    setChildren(this.#asked, [...this.turn.messages.map(bubbleOf), ...(questionOf(this.turn) ? [this.#edit] : [])]);
   }
 
   #startEditing() {
-    const box = element("textarea", { value: this.#question.content, rows: 3, dir: "auto", ariaLabel: "Edit your message" });
+    const { content } = questionOf(this.turn);
+    this.conversation.setEdit(this.turn.id, content);
+    (this.#box = this.#showEditor(content)).focus();
+  }
+
+  #showEditor(value) {
+    const box = element("textarea", { value, rows: 3, dir: "auto", ariaLabel: "Edit your message" });
     const resend = () => this.revise({ question: box.value });
     const cancel = () => {
+      this.conversation.setEdit(this.turn.id, null);
       this.#showQuestion();
       this.#edit.focus();
     };
+    box.oninput = () => this.conversation.setEdit(this.turn.id, box.value);
     box.onkeydown = (event) => {
       if (event.key === "Escape") cancel();
       if (!isEnter(event)) return;
       event.preventDefault();
       resend();
     };
-    const buttons = [button("Cancel", cancel, ""), button("Resend", resend, "primary")];
-    this.#isEditing = true;
+    const buttons = [button("Cancel", cancel, ""), button("Resend", resend, "primary revise")];
     this.#asked.replaceChildren(box, element("div", { className: "bar" }, ...buttons));
-    box.focus();
+    return box;
   }
 }
 
 export function drawTranscript(conversation, revise) {
   const [turns, before] = [conversation.turns ?? [], views];
-  views = new Map(turns.map(({ id }) => `${conversation.id}/${id}`).map((id) => [id, before.get(id) ?? new TurnView(revise)]));
+  views = new Map(turns.map(({ id }) => `${conversation.id}/${id}`).map((id) => [id, before.get(id) ?? new TurnView(conversation, revise)]));
   for (const [id, view] of before) if (!views.has(id)) view.dispose();
   const ordered = [...views.values()];
   ordered.forEach((view, index) => view.update(turns[index], index === turns.length - 1));
@@ -148,4 +155,4 @@ scroller.onscroll = () => {
   lastTop = scrollTop;
 };
 const growth = new ResizeObserver(() => isFollowing && scrollToEnd());
-for (const node of [messages, scroller]) growth.observe(node);
+for (const node of [messages, byId("unanswered"), scroller]) growth.observe(node);

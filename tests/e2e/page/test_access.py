@@ -200,3 +200,5 @@ def test_write_compare_and_status(tour):
     tour.write("Message", "Hello?", "Enter")
     expect(page.locator("#chat-error")).to_contain_text("does not answer")
     tour.check("chat-down")
+    tour.press("Discard")
+    expect(page.locator(".user")).to_have_count(0)

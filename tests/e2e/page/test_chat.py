@@ -187,7 +187,7 @@ def test_stop_and_an_error_by_keyboard(page, server):
     expect(page.locator(".assistant .body p").first).to_be_visible()
     page.keyboard.press("Escape")
     expect(page.locator(".assistant .note")).to_have_text("Stopped.")
-    expect(row(page, "Write a very long")).not_to_contain_text("Not sent")
+    expect(page.locator("#expiry")).not_to_be_empty()
     [turn] = turns_of(server, page.url.partition("id=")[2])
     expect(page.locator(".assistant .body")).to_have_text(turn.reply.content[0].text)
     server.assert_serving()

@@ -32,13 +32,17 @@ def test_a_bad_key_is_named_and_the_right_one_then_works(page, locked, key, mess
 
 
 @pytest.mark.parametrize(("key", "message"), [("revoked", "no longer takes"), ("\u043a\u043b\u044e\u0447", "U+043A")])
-def test_a_saved_key_that_cannot_work_does_not_lock_the_page(page, locked, key, message):
+def test_a_saved_key_that_cannot_work_neither_locks_the_page_nor_leaves_its_draft_to_the_next(
+    page, locked, key, message
+):
     page.goto(f"{locked.url}/ui/icon.svg")
     page.evaluate("key => localStorage.setItem('vinotap.key', JSON.stringify(key))", key)
-    page.goto(locked.url)
+    page.evaluate("localStorage.setItem('vinotap.draft', JSON.stringify('Of the first release'))")
+    page.goto(f"{locked.url}/#write")
     expect(page.locator("#login-error")).to_contain_text(message)
     sign_in(page, "hunter2")
-    expect(page.locator("#question")).to_be_visible()
+    expect(page.locator("#editor")).to_be_visible()
+    expect(page.locator("#editor")).to_have_value("")
 
 
 def test_the_first_releases_key_and_draft_still_work(page, locked):
@@ -67,6 +71,8 @@ def test_signing_out_leaves_nothing_for_the_next_tenant_in_any_tab(page, locked)
     page.locator("#question").fill("Ann's next question")
     (other := page.context.new_page()).goto(f"{locked.url}/#write")
     other.locator("#editor").fill("Ann's story")
+    other.set_input_files("#files", {"name": "Ann.txt", "mimeType": "text/plain", "buffer": b"Unsent"})
+    other.on("dialog", lambda dialog: dialog.dismiss())  # would stay on the page, if it asked
 
     switch_to("hunter2")
     expect(page.locator("#list-note")).to_have_text("No conversations yet.")

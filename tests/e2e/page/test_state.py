@@ -15,13 +15,17 @@ from tests.support.browser import (
     ask,
     button,
     change_settings,
-    hold,
     row,
     show_options,
     steer,
     store,
 )
 from tests.support.servers import Server, wait_for
+
+HOLD_CHAT = """() => {
+    const real = fetch;
+    window.fetch = (path, options) => (path === "chat" ? new Promise(() => console.log("held")) : real(path, options));
+}"""
 
 
 def start_a_long_reply(page, question="A long story"):
@@ -82,27 +86,107 @@ def test_a_reload_during_a_reply_keeps_the_question_and_what_was_written(page, s
 @pytest.mark.parametrize("way", ["reload", "close"])
 def test_a_question_whose_reply_had_not_begun_comes_back_with_its_file(page, server, way):
     page.goto(server.url)
-    hold(page, "**/chat")
+    # Not by a route, which lets its request go when the tab closes.
+    page.evaluate(HOLD_CHAT)
     page.set_input_files("#files", {"name": "diary.txt", "mimeType": "text/plain", "buffer": b"It rained."})
-    with page.expect_request("**/chat"):
+    with page.expect_console_message(lambda line: line.text == "held"):
         ask(page, "What happened?")
     if way == "reload":
         page.reload()
-        page.unroute("**/chat")
     else:
         page.close()
         (page := page.context.new_page()).goto(server.url)
         row(page, "What happened?").click()
-    expect(page.locator("#question")).to_have_value("What happened?")
-    expect(page.locator("#attachments")).to_contain_text("diary.txt")
+    expect(page.locator("#unanswered .user")).to_have_text("diary.txtWhat happened?")
+    expect(page.locator("#placeholder")).to_be_empty()
     steer(page, max_new_tokens=2)
-    button(page, "Send").click()
+    button(page, "Send again").click()
     answered(page, 1)
     [turn] = turns_of(server, page.url.partition("id=")[2])
     assert turn.messages[0].content[0].document.data == b"It rained."
     page.reload()
     answered(page, 1)
-    expect(page.locator("#question")).to_have_value("")
+    expect(page.locator(".user")).to_have_count(1)
+
+
+def test_questions_outlast_a_service_that_dies_during_their_reply(page, tiny_export):
+    with Server(tiny_export) as server:
+        page.goto(server.ready().url)
+        start_a_long_reply(page)
+        os.kill(server.client.status().pid, signal.SIGKILL)
+        expect(page.locator("#unanswered .user")).to_have_text("A long story")
+        expect(button(page, "Continue")).to_have_count(0)
+        page.route("**/chat", lambda route: route.abort(), times=1)
+        ask(page, "Hello?")
+        expect(page.locator("#unanswered .user")).to_have_text(["A long story", "Hello?"])
+        page.reload()
+        wait_for(lambda: server.health() == "ok", 300)
+        expect(button(page, "Send")).to_be_enabled()
+        steer(page, max_new_tokens=2)
+        button(page, "Send again").first.click()
+        answered(page, 1)
+        page.locator("#unanswered").get_by_role("button", name="Edit").click()
+        expect(page.locator("#question")).to_have_value("Hello?")
+        expect(page.locator(".user")).to_have_text(["A long story"])
+
+
+def test_a_second_tab_shows_a_running_question_once(page, server):
+    page.goto(server.url)
+    start_a_long_reply(page)
+    (other := page.context.new_page()).goto(page.url)
+    expect(other.locator("#unanswered .user")).to_have_text("A long story")
+    other.locator("#question").fill("Next")
+    button(page, "Stop").click()
+    answered(other, 1)
+    expect(other.locator(".user")).to_have_text(["A long story"])
+    expect(other.locator("#question")).to_have_value("Next")
+
+
+def test_a_duplicated_tab_begins_a_conversation_of_its_own(page, server):
+    page.goto(server.url)
+    change_settings(page, {"Most tokens": 2})
+    with page.expect_popup() as copy:
+        page.evaluate("open(location)")
+    for tab in (page, copy.value):
+        ask(tab, "Hi")
+        answered(tab, 1)
+    assert [one.turns for one in server.client.conversations().conversations] == [1, 1]
+
+
+def test_a_draft_outlasts_its_tab(page, server):
+    page.goto(server.url)
+    page.locator("#question").fill("Half a thought")
+    page.close()
+    (page := page.context.new_page()).goto(server.url)
+    expect(page.locator("#question")).to_have_value("Half a thought")
+
+
+def test_stopping_a_regenerated_reply_brings_the_old_one_back(page, server):
+    store(server.client, "a", "A long story")
+    page.goto(f"{server.url}/#chat?id=a")
+    steer(page, **ENDLESS)
+    button(page, "Regenerate").click()
+    expect(page.locator(".waiting .body")).to_have_text(re.compile(r"\w"))
+    button(page, "Stop").click()
+    expect(page.locator(".body")).to_have_text("Yes.")
+
+
+def test_a_double_click_on_send_does_not_stop_the_reply(page, server):
+    page.goto(server.url)
+    steer(page, **ENDLESS)
+    page.locator("#question").fill("A long story")
+    button(page, "Send").dblclick(delay=100)
+    expect(page.locator(".waiting .body")).to_have_text(re.compile(r"\w.{200}"))
+
+
+def test_a_reply_that_lacked_the_earlier_turns_says_so(page, server):
+    store(server.client, "a", "One")
+    page.goto(f"{server.url}/#chat?id=a")
+    answered(page, 1)
+    server.client.delete_conversation("a")
+    steer(page, max_new_tokens=2)
+    ask(page, "Two")
+    expect(page.locator("#chat-error")).to_contain_text("the model did not see them")
 
 
 def test_a_reply_goes_on_while_another_conversation_is_open_and_each_keeps_its_draft(page, server):
@@ -129,8 +213,15 @@ def test_an_edit_that_fails_loses_neither_the_old_turn_nor_the_new_text(page, se
     page.get_by_label("Edit your message").fill("a " * 9000)
     page.keyboard.press("Enter")
     expect(page.locator("#chat-error")).to_contain_text("maximum context length")
-    expect(page.locator("#messages article > :is(p, .body)")).to_have_text(["Short", "Yes."])
-    expect(page.locator("#question")).to_have_value("a " * 9000)
+    page.reload()
+    expect(page.locator(".body")).to_have_text("Yes.")
+    expect(page.get_by_label("Edit your message")).to_have_value("a " * 9000)
+    steer(page, max_new_tokens=2)
+    page.get_by_label("Edit your message").fill("Shorter")
+    page.keyboard.press("Enter")
+    expect(page.locator("#title")).to_have_text("Shorter")
+    expect(page.locator(".user")).to_have_text(["Shorter"])
+    expect(page.locator("#question")).to_have_value("")
 
 
 def test_a_tab_that_is_behind_removes_no_turn_that_it_has_not_shown(page, server):

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from tests.client.standins import ABSENT, FAILED, hosted
 from tests.gateway.running import Rig
-from tests.support.browser import HOSTILE, PHONE, answered, ask, button, hold, steer
+from tests.support.browser import HOSTILE, PHONE, answered, ask, button, hold
 from tests.support.servers import Server
 from vinotap.v1.status_pb2 import TASK_EMBED
 
@@ -104,9 +104,12 @@ def test_choosing_a_model_shows_it_load_and_then_what_it_takes(page, tiny, tmp_p
         expect(selector.locator("option")).to_have_text(["text", "eyes (not loaded)"])
         expect(page.locator("#model")).to_contain_text("ready \u00b7 takes text, PDFs \u00b7 thinks")
         selector.select_option("eyes")
-        steer(page, max_new_tokens=1)
-        ask(page, "Hi")
+        held = []
+        page.route("**/chat", lambda route: held.append(route))
+        with page.expect_request("**/chat"):
+            ask(page, "Hi")
         expect(page.locator(".note")).to_have_text("The model is loading\u2026")
+        with_fields(max_new_tokens=1)(held[0])
         expect(page.locator("#model")).to_contain_text("ready \u00b7 takes text, images, PDFs")
         answered(page, 1)
 

@@ -38,7 +38,7 @@ class Conversation(_message.Message):
     turns: _builtins.int
     """How many turns it has."""
     title: _builtins.str
-    """The start of its first question, unless it was renamed."""
+    """The start of the question that began it, unless it was renamed."""
     idle_seconds: _builtins.float
     """The time since then, by the service's clock."""
     expires_in_seconds: _builtins.float

@@ -435,7 +435,9 @@ Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
 
 @_typing.final
 class Revision(_message.Message):
-    """Replaces a stored turn. It is kept until the new turn is stored, so a request that fails changes nothing."""
+    """Replaces a stored turn. It is kept until the new turn is stored, so a request that fails changes nothing.
+    Nor does a caller who leaves, unless the reply has begun and `change` is set.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -154,14 +154,14 @@ class Conversations:
         self,
         events: AsyncGenerator[Event, None],
         history: History,
+        request: Request,
         messages: list[Message],
-        begun: Message | None,
         kept_turns: int,
         meter: Meter,
     ) -> AsyncGenerator[Event, None]:
         """Passes the events on, but Done only once the turn is stored. A reply whose caller left is stored too."""
         head, activity, reply, storing = history.head, self._activities[history.key], Reply(), None
-        new, start = (messages[:-1], begun) if begun else (messages, Message("assistant", ()))
+        new, start = (messages[:-1], request.begun) if request.begun else (messages, Message("assistant", ()))
         stored = StoredTurn(history.key.id, history.turn_id, head.turns + 1, head.turns - kept_turns)
 
         async def append(usage: Usage) -> None:
@@ -189,8 +189,10 @@ class Conversations:
                         yield event
             await asyncio.shield(storing := asyncio.ensure_future(append(done.usage)))
         except (asyncio.CancelledError, GeneratorExit):
-            # A reply that never began is not kept, so that a retry gets a real one.
-            if storing or reply.text or reply.reasoning or reply.calls:
+            # A reply that never began is not kept, so that a retry gets a real one. Nor is one that would take
+            # the place of a whole reply to the same question.
+            has_begun = reply.text or reply.reasoning or reply.calls
+            if storing or (has_begun and not (request.revision and request.revision.regenerates)):
                 await asyncio.shield(_quietly(storing or append(meter.usage(0)), meter.request_id))
             raise
         yield replace(done, turn=stored)

@@ -156,6 +156,10 @@ class Revision:
     continue_reply: bool = False
     later_turns: int = 0
 
+    @property
+    def regenerates(self) -> bool:
+        return self.question is None and not self.continue_reply
+
 
 @dataclass(frozen=True, slots=True)
 class Request:

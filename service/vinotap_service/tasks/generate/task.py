@@ -32,8 +32,9 @@ async def generate(
             require_room_for_reply(request, fitted.jobs, model.limits.max_reply_mb)
         events = run(resolved, prepared, fitted, model, meter)
         if history:
-            begun = resolved.request.begun
-            events = conversations.record(events, history, resolved.messages, begun, prepared.kept_turns, meter)
+            events = conversations.record(
+                events, history, resolved.request, resolved.messages, prepared.kept_turns, meter
+            )
         async with aclosing(events):
             async for event in events:
                 yield event
