@@ -21,9 +21,10 @@ from vinotap_service.conversations.store import Head, Key
 
 TURNS, IN_THE_PROMPT, NEW_TOKENS = 500, 2, 300
 CODE = "def mean(values):\n    # None for no values\n    return sum(values) / len(values) if values else None\n"
-# From the start of the navigation to the frame that shows the last reply with its formatting.
-UNTIL_OPEN = """turns => new Promise((resolve) => {
-    const isOpen = () => document.getElementsByClassName("turn")[turns - 1]?.querySelector("pre span");
+# From the start of the navigation to the frame that shows the last reply with its formatting, or that has all turns.
+UNTIL_OPEN = """([turns, isWhole]) => new Promise((resolve) => {
+    const all = document.getElementsByClassName("turn");
+    const isOpen = () => (isWhole ? all.length === turns : all[all.length - 1]?.querySelector("pre span"));
     const look = () => (isOpen() ? setTimeout(() => resolve(performance.now())) : requestAnimationFrame(look));
     look();
 })"""
@@ -53,7 +54,7 @@ async def _fill(data_dir, name, turns):
 def _measure(browser, server, name, turns):
     with watched_page(browser) as page:
         page.goto(f"{server.url}/#chat?id={name}", wait_until="commit")
-        opened = page.evaluate(UNTIL_OPEN, turns)
+        opened = [page.evaluate(UNTIL_OPEN, [turns, is_whole]) for is_whole in (False, True)]
         expect(page.locator("#model")).to_contain_text("takes")
         page.evaluate(RECORD_FRAMES)
         steer(page, guided_regex="(- \\*\\*[a-z]{3,9}\\*\\*( [a-z]{2,9}){9}\n){900}", max_new_tokens=NEW_TOKENS)
@@ -62,7 +63,7 @@ def _measure(browser, server, name, turns):
         page.evaluate("new Promise((done) => setInterval(() => document.querySelector('#stop').hidden && done(), 500))")
         gaps = np.diff(page.evaluate("frameTimes"))
         answered(page, turns + 1)
-    return opened, 1000 / gaps.mean(), np.percentile(gaps, 99), server.client.stats().recent[-1].tokens_per_second
+    return *opened, 1000 / gaps.mean(), np.percentile(gaps, 99), server.client.stats().recent[-1].tokens_per_second
 
 
 def long_conversation(rounds):
@@ -75,7 +76,13 @@ def long_conversation(rounds):
             for number, turns in product(range(rounds), runs):
                 runs[turns].append(_measure(browser, server.ready(), f"{turns}-{number}", turns))
     section(f"135M, the web page: opening a conversation, and then a reply of {NEW_TOKENS} tokens")
-    figures = {"opening": "ms", "frames": "a second", "99th percentile between frames": "ms", "the reply": "tokens/s"}
+    figures = {
+        "opening": "ms",
+        "until all turns are there": "ms",
+        "frames": "a second",
+        "99th percentile between frames": "ms",
+        "the reply": "tokens/s",
+    }
     for index, (label, unit) in enumerate(figures.items()):
         for turns, rows in runs.items():
             show(f"{label}, {turns} turns", [row[index] for row in rows], unit)

@@ -5,6 +5,7 @@ import { changed, onChange, questionOf } from "./conversation.js";
 import { allConversations, conversationOf, follow, list, refreshList, rename, sync } from "./conversations.js";
 import { byId, isEnter, setText, swap } from "./dom.js";
 import { counted, dotted } from "./format.js";
+import { takeOverDrafts } from "./handover.js";
 import { onAbilities } from "./models.js";
 import { chosenSettings, showSettings } from "./settings.js";
 import { addressOf, drawSidebar, expiresSoon, expiryOf } from "./sidebar.js";
@@ -70,6 +71,8 @@ function resend(unanswered) {
   if (current.turns && !current.running) start(current.resend(chosenSettings(), unanswered));
 }
 
+const titleFrom = (turn) => [...(questionOf(turn)?.content ?? "")].slice(0, 80).join("");
+
 async function revise(turn, change) {
   const conversation = current;
   const { turns, running } = conversation;
@@ -77,7 +80,7 @@ async function revise(turn, change) {
   if (running || (later && !confirm(`This also removes the ${counted(later, "turn")} after it. Go on?`))) return;
   await start(conversation.revise(chosenSettings(), { ...change, turn_id: turn.id, later_turns: later }));
   // A title that was taken from the first question follows it.
-  const [oldTitle, title] = [turn, conversation.turns[0] ?? turn].map((one) => [...(questionOf(one)?.content ?? "")].slice(0, 80).join(""));
+  const [oldTitle, title] = [turn, conversation.turns[0] ?? turn].map(titleFrom);
   const isOutdated = turn === turns[0] && title !== oldTitle && conversation.stored?.title === oldTitle;
   if (isOutdated) await rename(conversation, title).catch(() => {}); // the old title is still a title
 }
@@ -114,8 +117,10 @@ byId("composer").onsubmit = (event) => {
   submit();
 };
 question.oninput = () => current.setDraft({ text: question.value });
+byId("pane").onkeydown = ({ key, target }) => {
+  if (key === "Escape") current.running?.abort();
+};
 question.onkeydown = (event) => {
-  if (event.key === "Escape") current.running?.abort();
   if (!isEnter(event)) return;
   event.preventDefault();
   submit();
@@ -140,5 +145,6 @@ document.addEventListener("visibilitychange", () => !document.hidden && !view.hi
 addEventListener("beforeunload", (event) => {
   if (!isLeaving && (isRecording() || allConversations().some(({ draft }) => draft.files.length))) event.preventDefault();
 });
+takeOverDrafts();
 onChange(drawSoon);
 onAbilities(drawSoon);

@@ -63,6 +63,11 @@ function choose(mark) {
   byId("choice").hidden = false;
 }
 
+function reveal(mark) {
+  choose(mark);
+  mark?.scrollIntoView({ block: "nearest" });
+}
+
 function traced(decoder, { token, bytes, future_entropy: trace }) {
   const text = decoder.decode(new Uint8Array(bytes), { stream: true });
   const winner = trace?.candidates.length > 1 && trace.candidates.find((one) => one.token === token);
@@ -100,7 +105,7 @@ form.onsubmit = async (event) => {
   await Promise.all([write(plain, body, signal), write(entropic, { ...body, future_entropy: { trace: true } }, signal)]);
   running = null;
   swap(stop, go);
-  if (!entropic.querySelector(".chosen")) choose(entropic.querySelector(".upset") ?? entropic.querySelector("mark"));
+  if (!entropic.querySelector(".chosen")) reveal(entropic.querySelector(".upset") ?? entropic.querySelector("mark"));
 };
 stop.onclick = ({ detail: clicks }) => {
   if (clicks < 2) running?.abort(); // not the second half of a double click on Write both
@@ -111,6 +116,5 @@ byId("compare-view").onkeydown = ({ key }) => {
 entropic.onkeydown = (event) => {
   const step = { ArrowRight: 1, ArrowLeft: -1 }[event.key];
   const marks = [...entropic.querySelectorAll("mark")];
-  if (step) choose(marks[marks.indexOf(entropic.querySelector(".chosen")) + step]);
-  if (step) entropic.querySelector(".chosen")?.scrollIntoView({ block: "nearest" });
+  if (step) reveal(marks[marks.indexOf(entropic.querySelector(".chosen")) + step]);
 };

@@ -1,13 +1,12 @@
 // One conversation: its turns, its unsent draft, and the reply that is being made, which goes on while another is shown.
 import { events } from "./api.js";
 import { fieldsOf, kindOf, ofKind, previewOf } from "./files.js";
-import { newId, ofTab, ofTenant, outbox } from "./storage.js";
+import { newId, ofTab, outbox } from "./storage.js";
 
-// A tab's own copy of a draft keeps other tabs from changing it. The shared one outlasts the tab.
-const [ownDrafts, sharedDrafts] = [ofTab("chat"), ofTenant("chat")];
+const drafts = ofTab("chat");
 const NO_DRAFT = { text: "", system: null, edits: {} }; // a system prompt of null is unchanged; edits are by turn id
 
-export const idsOfDrafts = () => [...ownDrafts.names(), ...sharedDrafts.names()];
+export const idsOfDrafts = () => drafts.names();
 
 const changes = new EventTarget();
 export const onChange = (listener) => changes.addEventListener("change", listener);
@@ -46,7 +45,7 @@ export class Conversation {
 
   constructor(id) {
     this.id = id;
-    this.draft = { ...(ownDrafts.get(id) ?? sharedDrafts.get(id) ?? NO_DRAFT), files: [] };
+    this.draft = { ...drafts.get(id, NO_DRAFT), files: [] };
   }
 
   get title() {
@@ -68,11 +67,8 @@ export class Conversation {
   }
 
   setDraft(parts) {
-    const isSharedOurs = sharedDrafts.get(this.id)?.text === this.draft.text;
     const { files, ...kept } = (this.draft = { ...this.draft, ...parts });
-    const isEmpty = !kept.text && kept.system === null && !Object.keys(kept.edits).length;
-    if (!isEmpty || isSharedOurs) sharedDrafts.set(this.id, isEmpty ? null : kept);
-    ownDrafts.set(this.id, isEmpty && !sharedDrafts.get(this.id) ? null : kept);
+    drafts.set(this.id, kept.text || kept.system !== null || Object.keys(kept.edits).length ? kept : null);
     changed();
   }
 
@@ -104,7 +100,6 @@ export class Conversation {
     this.version += 1;
     this.settle(() => true);
     Object.assign(this, { stored: null, turns: [], system: "", error: null, isDeleted: true });
-    sharedDrafts.set(this.id, null);
     this.takeDraft();
   }
 
@@ -139,6 +134,13 @@ export class Conversation {
   revise(options, revision) {
     const index = this.turns.findIndex(({ id }) => id === revision.turn_id);
     const old = this.turns[index];
+    // The edits that are open on turns which this removes go to the message box.
+    for (const turn of this.turns.slice(revision.question === undefined ? index : index + 1)) {
+      const text = this.draft.edits[turn.id];
+      if (text === undefined) continue;
+      this.setEdit(turn.id, null);
+      if (text !== questionOf(turn).content) this.addToDraft({ text });
+    }
     const reworded = (one) => (one === questionOf(old) ? { ...one, content: revision.question ?? one.content } : one);
     const reply = revision.continue_reply ? { ...old.reply } : { content: "", reasoning: "" };
     const turn = { id: newId(), messages: old.messages.map(reworded), reply };

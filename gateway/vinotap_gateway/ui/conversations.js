@@ -104,6 +104,7 @@ tabs.onmessage = async ({ data: { id, isDeleted } }) => {
   if (isDeleted) known.get(id)?.forget();
   await readOutbox((other) => other === id);
   const conversation = known.get(id);
+  if (conversation) conversation.error = null; // the other tab has moved it on
   if (conversation?.turns || conversation?.unconfirmed.length) sync(conversation);
   else refreshList();
 };

@@ -26,3 +26,5 @@ export function saveDraft(text) {
   openDraft(id);
   return true;
 }
+
+if (draft.text && saved.get(draft.id)?.text !== draft.text) saveDraft(draft.text); // another tab has changed it since

@@ -1,17 +1,19 @@
 // The messages of the conversation that is open, with the buttons that copy and revise them.
 import { copyButton } from "./clipboard.js";
-import { questionOf } from "./conversation.js";
+import { changed, questionOf } from "./conversation.js";
 import { button, byId, element, isEnter, setChildren, setText } from "./dom.js";
 import { counted, dotted, rounded } from "./format.js";
 import { Markdown } from "./markdown.js";
 import { isLoading, modelNames } from "./models.js";
 
 const NEAR_THE_END_PX = 60;
-const GROUP_SIZE = 10; // turns whose layout is skipped together; watching each one costs frames
+const TURNS_A_STEP = 20;
+const STEP_MS = 50;
 const ENDINGS = { length: "Cut off at the token limit.", cancelled: "Stopped." };
 
 const [scroller, messages] = ["scroller", "messages"].map(byId);
 let views = new Map(); // by turn id
+let [shown, firstShown, nextStep] = [null, 0, null]; // the conversation, and where the page begins it
 let [isFollowing, lastTop] = [true, 0];
 
 function noteOn({ done, finish, reply }) {
@@ -105,7 +107,11 @@ class TurnView {
 
   #showEditor(value) {
     const box = element("textarea", { value, rows: 3, dir: "auto", ariaLabel: "Edit your message" });
-    const resend = () => this.revise({ question: box.value });
+    const { images = [], documents = [] } = questionOf(this.turn);
+    const resend = () => {
+      box.setCustomValidity(box.value.trim() || images.length || documents.length ? "" : "Write a message.");
+      if (box.reportValidity()) this.revise({ question: box.value });
+    };
     const cancel = () => {
       this.conversation.setEdit(this.turn.id, null);
       this.#showQuestion();
@@ -113,7 +119,10 @@ class TurnView {
     };
     box.oninput = () => this.conversation.setEdit(this.turn.id, box.value);
     box.onkeydown = (event) => {
-      if (event.key === "Escape") cancel();
+      if (event.key === "Escape") {
+        event.stopPropagation(); // or it would also stop a reply
+        cancel();
+      }
       if (!isEnter(event)) return;
       event.preventDefault();
       resend();
@@ -124,18 +133,27 @@ class TurnView {
   }
 }
 
+// A long conversation opens with its last turns. The others follow in steps, since their layout takes a while.
+function turnsToShow(conversation) {
+  if (conversation !== shown) [shown, firstShown] = [conversation, Infinity];
+  if (!conversation.turns) return [];
+  firstShown = Math.max(Math.min(firstShown, conversation.turns.length - TURNS_A_STEP), 0);
+  if (firstShown) {
+    nextStep ??= setTimeout(() => {
+      [nextStep, firstShown] = [null, firstShown - TURNS_A_STEP];
+      changed();
+    }, STEP_MS);
+  }
+  return conversation.turns.slice(firstShown);
+}
+
 export function drawTranscript(conversation, revise) {
-  const [turns, before] = [conversation.turns ?? [], views];
+  const [turns, before] = [turnsToShow(conversation), views];
   views = new Map(turns.map(({ id }) => `${conversation.id}/${id}`).map((id) => [id, before.get(id) ?? new TurnView(conversation, revise)]));
   for (const [id, view] of before) if (!views.has(id)) view.dispose();
   const ordered = [...views.values()];
   ordered.forEach((view, index) => view.update(turns[index], index === turns.length - 1));
-  const groups = Array.from({ length: Math.ceil(ordered.length / GROUP_SIZE) }, (_, index) => {
-    const group = messages.children[index] ?? element("div");
-    setChildren(group, ordered.slice(index * GROUP_SIZE, (index + 1) * GROUP_SIZE).map(({ node }) => node));
-    return group;
-  });
-  setChildren(messages, groups);
+  setChildren(messages, ordered.map(({ node }) => node));
   if (scroller.ariaBusy !== String(Boolean(conversation.running))) scroller.ariaBusy = Boolean(conversation.running);
   byId("system").hidden = !conversation.systemPrompt;
   setText(byId("system").lastElementChild, conversation.systemPrompt);

@@ -153,6 +153,11 @@ def test_a_long_conversation_opens_at_its_end_and_is_formatted_where_it_is_read(
     page.goto(f"{server.url}/#chat?id=long")
     expect(page.locator("em", has_text="Answer 44")).to_be_in_viewport()
     expect(page.locator(".body").first).to_have_text("*Answer 0*")
+    for number in range(40, 15, -1):  # no jump as the replies above get their formatting
+        turn = page.locator(".turn").nth(number)
+        turn.evaluate("node => node.scrollIntoView()")
+        expect(page.locator(".turn").nth(number - 3).locator("em")).to_be_attached()
+        expect(turn).to_be_in_viewport()
     page.get_by_role("log").press("Home")
     expect(page.locator("em", has_text="Answer 0")).to_be_in_viewport()
 

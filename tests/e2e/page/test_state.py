@@ -153,12 +153,30 @@ def test_a_duplicated_tab_begins_a_conversation_of_its_own(page, server):
     assert [one.turns for one in server.client.conversations().conversations] == [1, 1]
 
 
-def test_a_draft_outlasts_its_tab(page, server):
+def test_a_draft_stays_in_its_tab_until_that_closes(page, server):
     page.goto(server.url)
     page.locator("#question").fill("Half a thought")
-    page.close()
-    (page := page.context.new_page()).goto(server.url)
-    expect(page.locator("#question")).to_have_value("Half a thought")
+    change_settings(page, {"System prompt": "Rhyme."})
+    (other := page.context.new_page()).goto(server.url)
+    expect(other.locator("#title")).to_have_text("New conversation")
+    expect(other.locator("#question")).to_have_value("")
+    expect(other.locator("#system")).to_be_hidden()
+    other.locator("#question").fill("Another")
+    with page.expect_event("close"):
+        page.close(run_before_unload=True)
+    wait_for(lambda: other.evaluate("localStorage.length"))
+    other.reload()
+    expect(other.locator("#question")).to_have_value("Half a thought\n\nAnother")
+
+
+def test_an_edit_that_is_open_outlasts_its_turn(page, server):
+    store(server.client, "a", "One")
+    page.goto(f"{server.url}/#chat?id=a")
+    button(page, "Edit").click()
+    page.get_by_label("Edit your message").fill("A careful rewrite")
+    steer(page, max_new_tokens=2)
+    button(page, "Regenerate").click()
+    expect(page.locator("#question")).to_have_value("A careful rewrite")
 
 
 def test_stopping_a_regenerated_reply_brings_the_old_one_back(page, server):
@@ -167,7 +185,7 @@ def test_stopping_a_regenerated_reply_brings_the_old_one_back(page, server):
     steer(page, **ENDLESS)
     button(page, "Regenerate").click()
     expect(page.locator(".waiting .body")).to_have_text(re.compile(r"\w"))
-    button(page, "Stop").click()
+    page.get_by_role("log").press("Escape")
     expect(page.locator(".body")).to_have_text("Yes.")
 
 
