@@ -53,13 +53,14 @@ def answered(page, turns):
     expect(button(page, "Send")).to_be_visible()
 
 
+def with_fields(**fields):
+    """A route's handler that adds fields to a request's JSON."""
+    return lambda route: route.continue_(post_data=json.dumps(route.request.post_data_json | fields))
+
+
 def steer(page, **fields):
     """Adds fields to the next /chat request, such as a `guided_choice` that makes the real model say a given text."""
-
-    def go_on(route):
-        route.continue_(post_data=json.dumps(route.request.post_data_json | fields))
-
-    page.route("**/chat", go_on, times=1)
+    page.route("**/chat", with_fields(**fields), times=1)
 
 
 def hold(page, address):

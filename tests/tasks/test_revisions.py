@@ -115,7 +115,7 @@ def test_a_title_and_the_time_left(text_service, name, say):
 
 def test_a_conversation_deleted_during_its_first_reply_stays_deleted(text_service, name, say):
     client = text_service.client
-    events = client.generate([user("Hi")], conversation_id=name, max_tokens=150, ignore_eos=True)
+    events = client.generate([user("Hi")], conversation_id=name, max_tokens=400, ignore_eos=True)
     next(event for event in events if event.text)
     client.delete_conversation(name)
     with pytest.raises(VinotapError, match="was not stored"):

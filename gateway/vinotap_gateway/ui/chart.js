@@ -19,7 +19,8 @@ export function barChart(title, values, format, peak = Math.max(...values)) {
     return shape("rect", place, shape("title", {}, format(value)));
   });
   const sorted = values.filter((value) => value !== null).sort((a, b) => a - b);
-  const median = sorted.length ? format(sorted[Math.floor((sorted.length - 1) / 2)]) : "\u2013";
+  const middle = (sorted.length - 1) / 2;
+  const median = sorted.length ? format((sorted[Math.floor(middle)] + sorted[Math.ceil(middle)]) / 2) : "\u2013";
   return element(
     "figure",
     {},

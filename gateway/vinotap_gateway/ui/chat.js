@@ -1,11 +1,11 @@
 // The Chat view: opens the conversation in the address, and sends its messages.
 import { isLeaving } from "./account.js";
 import { drawAttachments, isRecording } from "./attachments.js";
+import { takeOverDrafts } from "./closed-tabs.js";
 import { changed, onChange, questionOf } from "./conversation.js";
 import { allConversations, conversationOf, follow, list, refreshList, rename, sync } from "./conversations.js";
 import { byId, isEnter, setText, swap } from "./dom.js";
 import { counted, dotted } from "./format.js";
-import { takeOverDrafts } from "./handover.js";
 import { onAbilities } from "./models.js";
 import { chosenSettings, showSettings } from "./settings.js";
 import { addressOf, drawSidebar, expiresSoon, expiryOf } from "./sidebar.js";

@@ -5,7 +5,7 @@ import { sleep } from "./dom.js";
 import { outbox, tenant } from "./storage.js";
 
 // The service stores a stopped reply a moment after its connection has closed.
-const RETRY_DELAYS_MS = [200, 600, 2000];
+const RETRY_DELAYS_MS = [200, 600, 2000, 5000];
 
 const known = new Map();
 const tabs = new BroadcastChannel(`vinotap/${tenant}`);

@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import ENDLESS, PHONE, answered, button, row, steer, watched_page
+from tests.support.browser import ENDLESS, PHONE, answered, button, row, steer, watched_page, with_fields
 from tests.support.documents import pdf
 from tests.support.models import TEXT_MODEL
 from tests.support.needs import ROOT, missing
@@ -165,6 +165,7 @@ def test_write_compare_and_status(tour):
 
     tour.view("Compare")
     tour.check("compare-empty")
+    page.route("**/v1/chat/completions", with_fields(seed=1, ignore_eos=True))
     tour.write("Prompt", "Tell a long story about a lighthouse.")
     tour.press("Write both")
     expect(page.locator("#entropic mark").nth(5)).to_be_visible()

@@ -20,6 +20,7 @@ from tests.support.browser import (
     steer,
     store,
 )
+from tests.support.models import TEXT_MODEL
 from tests.support.servers import Server, wait_for
 
 HOLD_CHAT = """() => {
@@ -109,8 +110,8 @@ def test_a_question_whose_reply_had_not_begun_comes_back_with_its_file(page, ser
     expect(page.locator(".user")).to_have_count(1)
 
 
-def test_questions_outlast_a_service_that_dies_during_their_reply(page, tiny_export):
-    with Server(tiny_export) as server:
+def test_questions_outlast_a_service_that_dies_during_their_reply(page):
+    with Server(TEXT_MODEL) as server:
         page.goto(server.ready().url)
         start_a_long_reply(page)
         os.kill(server.client.status().pid, signal.SIGKILL)

@@ -1,19 +1,14 @@
 """Write, Compare, Status, and the choice of a model."""
 
-import json
 import re
 
 from playwright.sync_api import expect
 
 from tests.client.standins import ABSENT, FAILED, hosted
 from tests.gateway.running import Rig
-from tests.support.browser import HOSTILE, PHONE, answered, ask, button, hold
+from tests.support.browser import HOSTILE, PHONE, answered, ask, button, hold, with_fields
 from tests.support.servers import Server
 from vinotap.v1.status_pb2 import TASK_EMBED
-
-
-def with_fields(**fields):
-    return lambda route: route.continue_(post_data=json.dumps(route.request.post_data_json | fields))
 
 
 def server_of(folder, **sources):
