@@ -60,7 +60,8 @@ def _gateway(services, keys, header_timeout=10, tls=None, **changes):
     (thread := threading.Thread(target=server.run, args=([listener],))).start()
     try:
         wait_for(lambda: server.started)
-        with httpx.Client(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", trust_env=False) as http:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        with httpx.Client(base_url=url, timeout=60, trust_env=False) as http:  # the limit only catches a hang
             yield http
     finally:
         server.should_exit = True

@@ -98,9 +98,7 @@ def test_the_route_gives_up_on_a_slow_text_and_outlives_its_process():
         assert http.post("/markdown", json={"text": "*a*"}).status_code == 401
 
         def html_of(text):
-            return http.post(
-                "/markdown", json={"text": text}, headers={"authorization": "Bearer ann"}, timeout=60
-            ).json()
+            return http.post("/markdown", json={"text": text}, headers={"authorization": "Bearer ann"}).json()
 
         assert html_of("[" * 240_000) == {"html": None}
         assert html_of("*\u00e9*") == {"html": "<p><em>\u00e9</em></p>\n"}
