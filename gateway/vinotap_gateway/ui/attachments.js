@@ -17,8 +17,7 @@ function objectionTo(file) {
 
 function attach(files, conversation = current) {
   if (!files.length) return;
-  const objections = [...files].map(objectionTo).filter(Boolean);
-  conversation.error = objections.length ? new Error(objections.join(" ")) : null;
+  conversation.error = [...files].map(objectionTo).filter(Boolean).join(" ");
   conversation.setDraft({ files: [...conversation.draft.files, ...[...files].filter((file) => !objectionTo(file))] });
 }
 
@@ -58,7 +57,7 @@ async function recordVoiceNote(conversation) {
 record.onclick = () => {
   if (recorder) return recorder.stop();
   recordVoiceNote(current).catch((error) => {
-    current.error = new Error(`The microphone cannot be used: ${error.message}`);
+    current.error = `The microphone cannot be used: ${error.message}`;
     changed();
   });
 };

@@ -38,7 +38,7 @@ function draw() {
   setText(byId("expiry"), expiryOf(current));
   byId("expiry").classList.toggle("error", expiresSoon(current));
   setText(byId("placeholder"), placeholder());
-  setText(byId("chat-error"), current.error?.message ?? "");
+  setText(byId("chat-error"), current.error);
   swap(...(current.running ? [send, stop] : [stop, send]), question);
   send.disabled = !current.turns || isRecording();
 }
@@ -61,7 +61,7 @@ function submit() {
   if (!turns || running || isRecording() || !(draft.text.trim() || draft.files.length)) return;
   if (current === blank) {
     current = Object.assign(conversationOf(newId()), { turns: [], draft: blank.takeDraft() });
-    blank.error = null;
+    blank.error = "";
     history.replaceState(null, "", (byId("chat-link").href = addressOf(current)));
   }
   start(current.send(chosenSettings()));
@@ -106,7 +106,7 @@ export function show(query) {
 
 // Called after each check of the server's health, and when the person comes back to the tab.
 export function keepUp(mayHaveChanged, isBack) {
-  for (const one of isBack ? allConversations() : []) one.error = null;
+  for (const one of isBack ? allConversations() : []) one.error = "";
   const hasFailed = list.error || (!current.turns && current.error);
   if (mayHaveChanged || hasFailed) (current === blank ? refreshList : sync)(current);
   drawSoon(); // for the times of expiry

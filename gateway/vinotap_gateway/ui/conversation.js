@@ -40,7 +40,7 @@ export class Conversation {
   running = null; // the reply's AbortController
   unconfirmed = []; // its part of the outbox; a revision is there too, with no text or files
   touchedAt = 0;
-  error = null;
+  error = "";
   version = 0; // rises with each change, so that a history which was read before it is not shown
 
   constructor(id) {
@@ -99,7 +99,7 @@ export class Conversation {
     this.running?.abort();
     this.version += 1;
     this.settle(() => true);
-    Object.assign(this, { stored: null, turns: [], system: "", error: null, isDeleted: true });
+    Object.assign(this, { stored: null, turns: [], system: "", error: "", isDeleted: true });
     this.takeDraft();
   }
 
@@ -154,7 +154,7 @@ export class Conversation {
     const isResent = this.unconfirmed.some((one) => one.turnId === turnId);
     let hasBegun = false;
     this.unconfirmed = [...this.unconfirmed.filter((one) => one.turnId !== turnId), question];
-    Object.assign(this, { turns, running: new AbortController(), error: null, isDeleted: false, touchedAt: Date.now() });
+    Object.assign(this, { turns, running: new AbortController(), error: "", isDeleted: false, touchedAt: Date.now() });
     this.version += 1;
     changed();
     try {
@@ -173,14 +173,14 @@ export class Conversation {
       if (this.draft.system === system) this.setDraft({ system: null });
       if (revision?.question !== undefined) this.setEdit(revision.turn_id, null);
       this.settle((id) => id === turnId);
-      if (turn.done.turn < turns.length) this.error = new Error("Earlier turns had expired or been removed, so the model did not see them.");
+      if (turn.done.turn < turns.length) this.error = "Earlier turns had expired or been removed, so the model did not see them.";
       // The service has more to tell if it transcribed a recording, or if another tab added turns.
       return !ofKind(files, "recording").length && turn.done.turn === turns.length;
     } catch (error) {
       if (this.isDeleted) return true;
       const isStopped = error.name === "AbortError";
       const isRegenerated = revision && revision.question === undefined && !revision.continue_reply;
-      this.error = isStopped ? null : error;
+      this.error = isStopped ? "" : error.message;
       turn.finish = "cancelled";
       // The service keeps a stopped reply if it had begun, but never in the place of a whole one to the same question.
       if (!isStopped || !hasBegun || isRegenerated) this.turns = before;

@@ -56,10 +56,10 @@ export async function sync(conversation) {
     try {
       const history = conversation.stored && (await historyOf(conversation));
       if (!isCurrent()) return;
-      if (conversation.turns === null) conversation.error = null;
+      if (conversation.turns === null) conversation.error = "";
       conversation.adopt(history, delay === null);
     } catch (error) {
-      conversation.error = error;
+      conversation.error = error.message;
       return changed();
     }
     if (!conversation.unconfirmed.length || delay === null) return;
@@ -104,7 +104,7 @@ tabs.onmessage = async ({ data: { id, isDeleted } }) => {
   if (isDeleted) known.get(id)?.forget();
   await readOutbox((other) => other === id);
   const conversation = known.get(id);
-  if (conversation) conversation.error = null; // the other tab has moved it on
+  if (conversation) conversation.error = ""; // the other tab has moved it on
   if (conversation?.turns || conversation?.unconfirmed.length) sync(conversation);
   else refreshList();
 };

@@ -1,9 +1,10 @@
 """Turns a revision into an ordinary request, with the messages of the stored turn that it replaces."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import dropwhile
 
-from vinotap_service.chat.messages import Message, Part
+from vinotap_service.chat.messages import Document, Message, Picture
 from vinotap_service.conversations import records
 from vinotap_service.conversations.records import Turn
 from vinotap_service.errors import Reason, RequestError, invalid
@@ -26,7 +27,8 @@ def revised(request: Request, replaced: Turn) -> Request:
     assert request.revision
     # The system prompt in force applies, and not the one that the turn began with.
     asked = dropwhile(lambda message: message.role == "system", replaced.messages)
-    messages = [replace(message, content=tuple(map(_named, message.content))) for message in asked]
+    named = partial(replace, field="the turn's file")  # for the error of a model that cannot take it
+    messages = [message.map_parts(Picture, named).map_parts(Document, named) for message in asked]
     if request.revision.question is not None:
         messages = _with_question(messages, request.revision.question)
     if continues := request.revision.continue_reply:
@@ -35,11 +37,6 @@ def revised(request: Request, replaced: Turn) -> Request:
         messages.append(replaced.reply)
     templating = replace(request.templating, continue_final_message=continues)
     return replace(request, messages=request.messages + messages, templating=templating)
-
-
-def _named(part: Part) -> Part:
-    """For the error of a model that cannot take it."""
-    return part if isinstance(part, str) else replace(part, field="the turn's file")
 
 
 def _with_question(messages: list[Message], question: str) -> list[Message]:
